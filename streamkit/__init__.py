@@ -1,0 +1,72 @@
+"""Train PyTorch models straight from archives, inside one memory budget.
+
+The names in ``__all__`` are the public API. Each is imported on first use, so importing
+streamkit is instant and does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from streamkit.errors import (
+    DownloadError,
+    LabelError,
+    MemoryBudgetError,
+    SampleError,
+    SourceError,
+    StorageError,
+    StreamkitError,
+)
+
+if TYPE_CHECKING:
+    from streamkit.datasets.folds import Fold, folds
+    from streamkit.datasets.image import ImageDataset
+    from streamkit.loading.loader import Loader
+    from streamkit.memory.configure import configure
+    from streamkit.memory.release import release
+    from streamkit.memory.usage import usage
+    from streamkit.sources.locate import open
+    from streamkit.sources.source import Source
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DownloadError",
+    "Fold",
+    "ImageDataset",
+    "LabelError",
+    "Loader",
+    "MemoryBudgetError",
+    "SampleError",
+    "Source",
+    "SourceError",
+    "StorageError",
+    "StreamkitError",
+    "configure",
+    "folds",
+    "open",
+    "release",
+    "usage",
+]
+
+_MODULES = {
+    "Fold": "datasets.folds",
+    "ImageDataset": "datasets.image",
+    "Loader": "loading.loader",
+    "Source": "sources.source",
+    "configure": "memory.configure",
+    "folds": "datasets.folds",
+    "open": "sources.locate",
+    "release": "memory.release",
+    "usage": "memory.usage",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'streamkit' has no attribute {name!r}")
+        return getattr(import_module(f"streamkit.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

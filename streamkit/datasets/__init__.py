@@ -1,0 +1,1 @@
+"""Samples: labels, the transform plan, views and folds."""

@@ -1,0 +1,121 @@
+"""File operations that differ between systems, each with its fallback."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+PROC = Path("/proc")
+BINARY = getattr(os, "O_BINARY", 0)
+
+_NETWORK_TYPES = ("fuse.", "nfs", "cifs", "smb")
+_seeking = threading.Lock()
+
+
+class Mount(NamedTuple):
+    root: str
+    point: str
+    type: str
+    options: str
+
+
+def mounts() -> list[Mount]:
+    """List this process's mounts. Empty where there is no /proc."""
+    try:
+        lines = (PROC / "self/mountinfo").read_text(errors="surrogateescape").splitlines()
+    except OSError:
+        return []
+    found = []
+    for line in lines:
+        before, _, after = (part.split(" ") for part in line.partition(" - "))
+        root, point = (re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), f) for f in before[3:5])
+        found.append(Mount(root, point, after[0], after[-1]))
+    return found
+
+
+def mount_type(path: str | Path) -> str:
+    """Name the file system that holds `path`, such as ``ext4`` or ``fuse.drive``."""
+    real = Path(os.path.realpath(path))
+    above = [mount for mount in reversed(mounts()) if real.is_relative_to(mount.point)]
+    return max(above, key=lambda mount: len(mount.point)).type if above else ""
+
+
+def is_network(path: str | Path) -> bool:
+    """Whether `path` is on a mount where calls are slow, can fail, and locks may not hold."""
+    kind = mount_type(path)
+    return kind.startswith(_NETWORK_TYPES) and "overlay" not in kind
+
+
+def read_into(fd: int, buffer: memoryview, offset: int) -> int:
+    """Fill `buffer` from `offset`. Returns the count, which is short only at the end of the file.
+
+    Reads are positional because forked processes share one file position.
+    """
+    done = 0
+    while done < len(buffer):
+        if hasattr(os, "preadv"):
+            count = os.preadv(fd, [buffer[done:]], offset + done)
+        else:
+            with _seeking:
+                os.lseek(fd, offset + done, os.SEEK_SET)
+                piece = os.read(fd, min(len(buffer) - done, 1 << 24))
+            count = len(piece)
+            buffer[done : done + count] = piece
+        if not count:
+            break
+        done += count
+    return done
+
+
+def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
+    """Write all of `data` at `offset`."""
+    rest = memoryview(data)
+    while len(rest):
+        if hasattr(os, "pwrite"):
+            count = os.pwrite(fd, rest, offset)
+        else:
+            with _seeking:
+                os.lseek(fd, offset, os.SEEK_SET)
+                count = os.write(fd, rest)
+        rest, offset = rest[count:], offset + count
+
+
+@contextlib.contextmanager
+def locked(path: str | Path) -> Iterator[None]:
+    """Exclude other threads and processes, by a lock that the system frees if its holder dies.
+
+    `path` is created if it is missing. The lock is not re-entrant.
+    """
+    try:
+        import fcntl
+    except ImportError:
+        import filelock
+
+        with filelock.FileLock(f"{path}.lock"):
+            yield
+        return
+    # filelock truncates the file it locks, and this one may hold data.
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        # Closing is not enough: a child forked meanwhile holds a copy of the descriptor.
+        with contextlib.suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_UN)
+        os.close(fd)
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write a file that appears under its name only once it is whole."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}-{os.urandom(4).hex()}.tmp")
+    try:
+        with open(partial, "xb") as file:
+            yield file
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

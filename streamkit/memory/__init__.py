@@ -1,0 +1,1 @@
+"""The budget, the cache store, probes and release."""

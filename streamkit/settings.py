@@ -1,0 +1,65 @@
+"""The settings of this process: what `configure` set, else the environment, else a default."""
+
+import getpass
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from streamkit.units import parse_size
+
+chosen: dict[str, Any] = {}
+
+
+def size(name: str, whole: int, default: str) -> int:
+    """Resolve a size setting to bytes. A percentage is of `whole`."""
+    if name in chosen:
+        return parse_size(chosen[name], whole)
+    variable = f"STREAMKIT_{name.upper()}"
+    try:
+        return parse_size(os.environ.get(variable) or default, whole)
+    except ValueError as error:
+        raise ValueError(f"{variable}: {error}") from None
+
+
+def home() -> Path:
+    """The folder asked for as scratch space. It may not exist or be writable: see `scratch`."""
+    if path := chosen.get("home") or os.environ.get("STREAMKIT_HOME"):
+        return Path(path).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("streamkit")
+
+
+def scratch(name: str) -> Path | None:
+    """A folder for one kind of scratch file that only this user can write, or None.
+
+    It lies under `home`, or under the system's temporary folder if `home` cannot be used.
+    """
+    for root in _roots():
+        folder = root / name
+        try:
+            root.mkdir(0o700, parents=True, exist_ok=True)
+            folder.mkdir(0o700, exist_ok=True)
+            if os.access(folder, os.W_OK) and is_private(folder.lstat()):
+                return folder
+        except OSError:
+            continue
+    return None
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether no other user can write this file or folder."""
+    if not hasattr(os, "geteuid"):
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def _roots() -> Iterator[Path]:
+    yield home()
+    try:
+        user = os.geteuid() if hasattr(os, "geteuid") else getpass.getuser()
+        yield Path(tempfile.gettempdir(), f"streamkit-{user}")
+    except OSError:
+        return

@@ -1,0 +1,1 @@
+"""Bytes by name, from folders and archives read in place."""

@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from streamkit import settings
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """Give every test its own scratch folder and default settings."""
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("STREAMKIT_HOME", str(folder))
+    for name in ("STREAMKIT_MEMORY", "STREAMKIT_DISK"):
+        monkeypatch.delenv(name, raising=False)
+    settings.chosen.clear()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """Real files written by other tools. They are not part of the repository."""
+    if not os.environ.get("STREAMKIT_CORPUS"):
+        pytest.skip("STREAMKIT_CORPUS is not set")
+    return Path(os.environ["STREAMKIT_CORPUS"]).resolve()

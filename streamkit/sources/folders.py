@@ -1,0 +1,99 @@
+"""Listing and reading a folder."""
+
+import errno
+import hashlib
+import io
+import os
+import stat
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from streamkit import progress
+from streamkit.sources.index import Builder, is_litter
+from streamkit.sources.links import left_out
+from streamkit.sources.names import encode
+from streamkit.sources.reader import Reader, join
+from streamkit.sources.storage import LocalFile, Window, digest, failed
+
+_UNREACHABLE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EPERM)
+
+
+class FolderReader(Reader):
+    """Listed afresh each time, since only a listing shows whether a folder has changed."""
+
+    def __init__(self, root: str, location: str) -> None:
+        self.root = root
+        builder, state = Builder("size"), hashlib.sha256()
+        skipped: list[str] = []
+        with progress.bar(f"Listing {location}", None, unit=" files") as bar:
+            for name, status in _walk(root, location, skipped):
+                builder.add(name, status.st_size)
+                # The change time shows files that were swapped, or copied with their old times.
+                times = f"{status.st_mtime_ns} {status.st_ctime_ns}"
+                state.update(encode(f"{name}\0{status.st_size} {times}\0"))
+                bar.update()
+        if skipped:
+            builder.warnings.append(left_out(skipped, "broken links and unreadable folders"))
+        super().__init__(location, digest(root, state.digest()), builder.finish())
+
+    def read(self, row: int) -> bytes:
+        try:
+            with open(self._path(row), "rb", buffering=0) as file:
+                return file.readall()
+        except OSError as error:
+            raise failed(self.describe(row), error) from error
+
+    def open(self, row: int) -> BinaryIO:
+        try:
+            file = LocalFile(self._path(row), self.describe(row))
+        except OSError as error:
+            raise failed(self.describe(row), error) from error
+        return io.BufferedReader(_WholeFile(file, 0, file.size, file.location))
+
+    def close(self) -> None:
+        pass
+
+    def _path(self, row: int) -> str:
+        return f"{self.root}{os.sep}{self.index.names[row]}"
+
+
+class _WholeFile(Window):
+    def close(self) -> None:
+        self._storage.close()
+        super().close()
+
+
+def _walk(root: str, location: str, skipped: list[str]) -> Iterator[tuple[str, os.stat_result]]:
+    """Every file, in a fixed order. Links are followed, except back to a folder above them."""
+    pending: list[tuple[str, str, tuple[str, ...]]] = [("", root, ())]
+    while pending:
+        prefix, real, above = pending.pop()
+        above += (real,)
+        try:
+            with os.scandir(real) as listing:
+                entries = sorted(listing, key=lambda entry: entry.name, reverse=True)
+        except OSError as error:
+            if not prefix:
+                raise
+            if not isinstance(error, PermissionError):
+                raise failed(join(location, prefix), error) from error
+            skipped.append(prefix)
+            continue
+        while entries:
+            entry = entries.pop()  # an entry keeps its status, so let each go
+            if is_litter(encode(entry.name)):
+                continue
+            name = prefix + entry.name
+            try:
+                status = entry.stat()
+            except OSError as error:
+                if error.errno not in _UNREACHABLE:
+                    raise failed(join(location, name), error) from error
+                skipped.append(name)
+                continue
+            if stat.S_ISREG(status.st_mode):
+                yield name, status
+            elif stat.S_ISDIR(status.st_mode):
+                path = os.path.realpath(entry.path) if entry.is_symlink() else entry.path
+                if path not in above:
+                    pending.append((f"{name}/", path, above))

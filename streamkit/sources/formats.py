@@ -1,0 +1,66 @@
+"""Telling what a file is from its content, and opening it as that."""
+
+from streamkit.errors import SourceError
+from streamkit.sources import saved, tars, unpack, zip_index, zips
+from streamkit.sources.index import Index
+from streamkit.sources.reader import Reader
+from streamkit.sources.storage import Storage, damaged_archive, digest
+
+_UNSUPPORTED = {
+    b"7z\xbc\xaf\x27\x1c": "a 7z archive",
+    b"Rar!\x1a\x07": "a rar archive",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    b"\x04\x22\x4d\x18": "compressed with LZ4",
+    b"\x1f\x9d": "compressed with Unix compress",
+}
+
+
+def open_archive(storage: Storage, encoding: str | None) -> Reader:
+    identity = digest(storage.identity(), encoding)
+    address, head = storage.address, storage.read(0, 20 * tars.BLOCK)
+    # A tar is tested for first: it starts with a name, which could look like any mark.
+    is_tar = tars.is_header(head[: tars.BLOCK]) or tars.is_empty(head, storage.size)
+    if not is_tar:
+        if module := unpack.compression(head):
+            storage, is_tar = unpack.unpacked(storage, module), True
+        else:
+            _require_zip(storage, head)
+
+    def build() -> Index:
+        try:
+            return (tars.build if is_tar else zip_index.build)(storage, encoding)
+        finally:
+            storage.verify()  # a file that is still being written is neither listed nor damaged
+
+    index = saved.load_or_build(address, identity, build)
+    return (tars.TarReader if is_tar else zips.ZipReader)(storage, identity, index)
+
+
+def _require_zip(storage: Storage, head: bytes) -> None:
+    location = storage.location
+    if not head:
+        raise SourceError(f"{location} is empty (0 bytes). Download or copy it again.")
+    for mark, what in _UNSUPPORTED.items():
+        if head.startswith(mark):
+            raise SourceError(
+                f"{location} is {what}, which is not supported. Extract it and open the folder."
+            )
+    if head[257:262] == b"ustar" and not head.startswith(zips.MARK):
+        raise damaged_archive(location, "it has no whole header at its start")
+    if head.startswith(zips.MARK) or zip_index.find_end(storage) >= 0:
+        return
+    if head.startswith(b"PK\x07\x08"):
+        raise zip_index.split_error(location)
+    if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype html", b"<html")):
+        raise SourceError(
+            f"{location} is a web page, not an archive. The host probably sent a login, quota or "
+            "error page: read it to see which, then download the file again."
+        )
+    if head.startswith(b"version https://git-lfs"):
+        raise SourceError(
+            f"{location} is a Git LFS pointer, not an archive. Fetch the file with `git lfs pull`."
+        )
+    raise SourceError(
+        f"{location} is not a zip or tar archive (it starts with {head[:16]!r}). "
+        "Give an archive, or the folder that holds your files."
+    )

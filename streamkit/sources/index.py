@@ -1,0 +1,93 @@
+"""A source's table of contents: sorted names, and columns of numbers beside them."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+
+from streamkit.sources import links
+from streamkit.sources.names import Names, encode, narrow
+from streamkit.sources.ordering import sorted_rows
+
+_LITTER = (b"__macosx", b".ds_store", b"thumbs.db", b"desktop.ini", b".ipynb_checkpoints")
+_SUSPECT = (b"//", b"/./", b"/._", *_LITTER)
+_BATCH = 1 << 13
+
+
+@dataclass
+class Index:
+    names: Names
+    columns: dict[str, np.ndarray]  # "size", and whatever the format needs to find a member
+    warnings: list[str]  # kept here so that a saved index repeats them
+
+
+class Builder:
+    """Collects members in their stored order, holding Python objects for only a few at once."""
+
+    def __init__(self, *columns: str) -> None:
+        self.warnings: list[str] = []
+        self._links: dict[str, tuple[int, str]] = {}
+        self._blob = io.BytesIO()
+        self._count = 0
+        self._parts = {key: [np.empty(0, np.uint8)] for key in (*columns, "length")}
+        self._names: list[bytes] = []
+        self._rows: list[Sequence[int]] = []
+
+    def add(self, name: str, *row: int) -> None:
+        """Add one file, with a number for each column."""
+        self._names.append(encode(name))
+        self._rows.append(row)
+        if len(self._rows) >= _BATCH:
+            self._flush()
+
+    def add_link(self, name: str, target: str, hard: bool = False) -> None:
+        """Add a link. A hard link's target is a member's name; any other's is relative."""
+        self._flush()
+        if raw := tidy(encode(name)):
+            key = raw.decode("utf-8", "surrogatepass")
+            if hard:
+                target = "../" * key.count("/") + target.lstrip("/")
+            self._links[key] = (self._count, target)
+
+    def extend(self, names: list[bytes], table: np.ndarray) -> None:
+        """Add many files: names in UTF-8, and a row of `table` for each."""
+        joined = b"/".join([b"", *names, b""]).lower()
+        if any(mark in joined for mark in _SUSPECT):
+            names = [tidy(name) for name in names]
+            table = table[np.array(list(map(bool, names)), bool)]
+            names = list(compress(names, names))
+        self._blob.write(b"".join(names))
+        self._count += len(names)
+        lengths = np.fromiter(map(len, names), np.int64, len(names))
+        for parts, column in zip(self._parts.values(), (*table.T, lengths), strict=True):
+            parts.append(narrow(column).copy())
+
+    def finish(self) -> Index:
+        self._flush()
+        columns = {key: np.concatenate(self._parts.pop(key)) for key in list(self._parts)}
+        names = Names.packed(self._blob.getvalue(), columns.pop("length"))
+        rows = sorted_rows(names)
+        names = names.take(rows)
+        if self._links:
+            names, rows = links.resolve(names, rows, self._links, self.warnings)
+        for key in columns:
+            columns[key] = columns[key][rows]
+        return Index(names, columns, self.warnings)
+
+    def _flush(self) -> None:
+        if self._rows:
+            self.extend(self._names, np.array(self._rows, np.uint64))
+            self._names, self._rows = [], []
+
+
+def is_litter(part: bytes) -> bool:
+    """Whether a file or folder of this name was left by an operating system or by Jupyter."""
+    return part.startswith(b"._") or part.lower() in _LITTER
+
+
+def tidy(name: bytes) -> bytes:
+    """The name without empty and ``.`` parts, as extraction would give it. Empty for litter."""
+    parts = [part for part in name.split(b"/") if part and part != b"."]
+    return b"" if any(map(is_litter, parts)) else b"/".join(parts)

@@ -1,0 +1,194 @@
+"""Random access to an archive's bytes. The zip and tar code reads through nothing else."""
+
+import hashlib
+import io
+import os
+import zlib
+from typing import Any, Protocol
+
+from streamkit import files
+from streamkit.errors import SampleError, SourceError, StorageError
+
+_LARGEST_PREAD = 1 << 30  # systems cut a single read short at about 2 GiB
+
+
+class Storage(Protocol):
+    """Bytes that can be read at any offset, from any thread or process. Picklable."""
+
+    location: str  # for messages
+    address: str  # the same however the location was spelt, and whatever it holds now
+    size: int
+
+    def identity(self) -> str:
+        """Text that changes whenever the bytes could have."""
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Short only at the end. Follow it with `verify`, unless a checksum vouches for it."""
+
+    def verify(self) -> None:
+        """Raise if the bytes have changed since this was opened."""
+
+    def close(self) -> None:
+        """Let go of the system's resources until the next read."""
+
+
+class _Descriptor:
+    """Closed when the last reference goes, so no thread can read from a recycled number."""
+
+    fd = -1
+
+    def __init__(self, path: str) -> None:
+        self.fd = os.open(path, os.O_RDONLY | files.BINARY)
+
+    def __del__(self, close: Any = os.close, failure: Any = OSError) -> None:
+        try:  # noqa: SIM105 (globals may be gone when the interpreter exits)
+            close(self.fd)
+        except failure:
+            pass
+
+
+class LocalFile:
+    """The `Storage` for a file on a disk or mount. Raises OSError if it cannot be opened."""
+
+    def __init__(self, path: str, location: str) -> None:
+        self.address, self.location = path, location
+        self._held: _Descriptor | None = _Descriptor(path)
+        status = os.fstat(self._held.fd)
+        self.size = status.st_size
+        # The change time also moves on chmod or rename, which should not stop a run.
+        self._stamp, self._changed = _stamp(status), status.st_ctime_ns
+
+    def identity(self) -> str:
+        # Clocks can be too coarse to tell two quick writes apart; the ends usually differ.
+        ends = self.read(0, 4096) + self.read(max(self.size - 4096, 0), 4096)
+        return digest(self.address, self._stamp, self._changed, ends)
+
+    def read(self, offset: int, count: int) -> bytes:
+        try:
+            held = self._held or self._reopen()
+            if offset + count > self.size:
+                count = self.size - offset
+            if count <= 0:
+                return b""
+            if count <= _LARGEST_PREAD and hasattr(os, "pread"):
+                data = os.pread(held.fd, count, offset)
+                if len(data) == count:
+                    return data
+                del data
+            # BytesIO hands over its buffer without a copy, which a bytearray cannot.
+            buffer = io.BytesIO(bytes(count))
+            with buffer.getbuffer() as view:
+                done = files.read_into(held.fd, view, offset)
+        except OSError as error:
+            raise failed(self.location, error) from error
+        if done < count:
+            self.verify()
+            raise failed(self.location, OSError("it gave fewer bytes than it holds"))
+        return buffer.getvalue()
+
+    def verify(self) -> None:
+        try:
+            self._compare(self._held or self._reopen())
+        except OSError as error:
+            raise failed(self.location, error) from error
+
+    def close(self) -> None:
+        self._held = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_held": None}
+
+    def _reopen(self) -> _Descriptor:
+        held = _Descriptor(self.address)
+        self._compare(held)
+        self._held = held
+        return held
+
+    def _compare(self, held: _Descriptor) -> None:
+        if _stamp(os.fstat(held.fd)) != self._stamp:
+            raise SourceError(
+                f"{self.location} has changed since it was opened. Once nothing is writing to it, "
+                "open it again and make new datasets from it."
+            )
+
+
+class Window(io.RawIOBase):
+    """A stretch of a `Storage` as a file, with a position of its own.
+
+    Given `crc`, it checks it whenever the stretch has been read through from start to end.
+    """
+
+    def __init__(
+        self, storage: Storage, start: int, size: int, name: str, crc: int | None = None
+    ) -> None:
+        self._storage, self._start, self._size, self._name = storage, start, size, name
+        self._crc = crc
+        self._position = self._summed = self._sum = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError(f"Cannot seek to before the start of {self._name}.")
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self._take(min(len(view), 1 << 22))
+        view[: len(data)] = data
+        return len(data)
+
+    def _take(self, count: int) -> bytes:
+        at = self._position
+        data = self._storage.read(self._start + at, max(min(count, self._size - at), 0))
+        self._storage.verify()
+        end = at + len(data)
+        if self._crc is not None and at <= self._summed <= end:
+            self._sum = zlib.crc32(memoryview(data)[self._summed - at :], self._sum)
+            self._summed = end
+            if end == self._size and self._sum != self._crc:
+                raise damaged_member(self._name, "its checksum does not match")
+        self._position = end
+        return data
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def failed(name: str, error: OSError) -> StorageError:
+    return StorageError(
+        f"Could not read {name}: {error.strerror or error}. Check that it is still there and "
+        "that its disk or mount is working, then open it again."
+    )
+
+
+def damaged_member(name: str, fault: str) -> SampleError:
+    return SampleError(
+        f"{name} is damaged: {fault}. Download or copy the archive again, "
+        "or pass on_error='skip' to the dataset."
+    )
+
+
+def damaged_archive(name: str, fault: str) -> SourceError:
+    return SourceError(f"{name} is truncated or damaged: {fault}. Download or copy it again.")
+
+
+def wrong_encoding(location: str, raw: bytes, encoding: str) -> SourceError:
+    return SourceError(
+        f"{location} holds the name {raw!r}, which is not {encoding}. "
+        "Pass another encoding=, or none."
+    )
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ino

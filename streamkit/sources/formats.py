@@ -17,7 +17,7 @@ _UNSUPPORTED = {
 
 def open_archive(storage: Storage, encoding: str | None) -> Reader:
     identity = digest(storage.identity(), encoding)
-    address, head = storage.address, storage.read(0, 20 * tars.BLOCK)
+    address, head = storage.address, storage.read(0, tars.RECORD)
     # A tar is tested for first: it starts with a name, which could look like any mark.
     is_tar = tars.is_header(head[: tars.BLOCK]) or tars.is_empty(head, storage.size)
     if not is_tar:

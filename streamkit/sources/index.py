@@ -8,7 +8,7 @@ from itertools import compress
 import numpy as np
 
 from streamkit.sources import links
-from streamkit.sources.names import Names, encode, narrow
+from streamkit.sources.names import Names, decode, encode, narrow
 from streamkit.sources.ordering import sorted_rows
 
 _LITTER = (b"__macosx", b".ds_store", b"thumbs.db", b"desktop.ini", b".ipynb_checkpoints")
@@ -28,7 +28,7 @@ class Builder:
 
     def __init__(self, *columns: str) -> None:
         self.warnings: list[str] = []
-        self._links: dict[str, tuple[int, str]] = {}
+        self._links: list[links.Link] = []
         self._blob = io.BytesIO()
         self._count = 0
         self._parts = {key: [np.empty(0, np.uint8)] for key in (*columns, "length")}
@@ -45,11 +45,9 @@ class Builder:
     def add_link(self, name: str, target: str, hard: bool = False) -> None:
         """Add a link. A hard link's target is a member's name; any other's is relative."""
         self._flush()
-        if raw := tidy(encode(name)):
-            key = raw.decode("utf-8", "surrogatepass")
-            if hard:
-                target = "../" * key.count("/") + target.lstrip("/")
-            self._links[key] = (self._count, target)
+        if name := decode(tidy(encode(name))):
+            target = decode(tidy(encode(target))) if hard else target
+            self._links.append(links.Link(name, target, hard, self._count))
 
     def extend(self, names: list[bytes], table: np.ndarray) -> None:
         """Add many files: names in UTF-8, and a row of `table` for each."""
@@ -68,10 +66,11 @@ class Builder:
         self._flush()
         columns = {key: np.concatenate(self._parts.pop(key)) for key in list(self._parts)}
         names = Names.packed(self._blob.getvalue(), columns.pop("length"))
-        rows = sorted_rows(names)
-        names = names.take(rows)
         if self._links:
-            names, rows = links.resolve(names, rows, self._links, self.warnings)
+            names, rows = links.resolve(names, self._links, self.warnings)
+        else:
+            rows = sorted_rows(names)
+            names = names.take(rows)
         for key in columns:
             columns[key] = columns[key][rows]
         return Index(names, columns, self.warnings)

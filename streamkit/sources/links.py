@@ -1,65 +1,52 @@
 """Links inside an archive, followed as they would be after extraction."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
-from itertools import chain
+from itertools import count, islice
+from typing import NamedTuple
 
 import numpy as np
 
 from streamkit.sources.names import Names
-from streamkit.sources.ordering import find, sorted_rows, span
+from streamkit.sources.ordering import find, span
 
 _MOST_HOPS = 40  # as on Linux
 
 
-def resolve(
-    names: Names, rows: np.ndarray, links: dict[str, tuple[int, str]], warnings: list[str]
-) -> tuple[Names, np.ndarray]:
-    """Add to sorted `names` and their `rows` the files that links lead to.
+class Link(NamedTuple):
+    name: str
+    target: str
+    hard: bool
+    files_before: int  # how many files were stored before it
 
-    `links` gives, for each link, how many files were stored before it, and its target.
-    """
-    targets, keep = {}, np.ones(len(names), bool)
-    for name, (before, target) in links.items():
-        at = find(names, name)
-        if at < 0 or rows.item(at) < before:
-            targets[name] = target
-            if at >= 0:
-                keep[at] = False
-    all_names, all_rows = names, rows
-    names, rows = names.take(keep), rows[keep]
-    ordered, broken = sorted(targets), set()
 
-    def expand(alias: str, link: str, inside: tuple[str, ...]) -> Iterator[tuple[str, int]]:
-        real = _follow(link, targets)
-        if real is None:
-            # GNU tar stores a file that it was given twice as a hard link to itself.
-            if (at := find(all_names, link)) >= 0 and _is_itself(link, targets[link]):
-                yield alias, all_rows.item(at)
-            else:
-                broken.add(link)
-            return
-        if (at := find(names, real)) >= 0:
-            yield alias, rows.item(at)
-            return
-        inside, prefix = (*inside, link), f"{real}/"
-        if not real or any(name.startswith(prefix) for name in inside):
-            return  # a loop: the link leads to a folder that is being listed
-        below = ordered[bisect_left(ordered, prefix) : bisect_left(ordered, f"{real}0")]
-        if not below and not span(names, real) or len(inside) > _MOST_HOPS:
-            broken.add(link)
-            return
-        for at in span(names, real):
-            yield alias + names[at][len(real) :], rows.item(at)
-        for name in below:
-            yield from expand(alias + name[len(real) :], name, inside)
+def resolve(stored: Names, links: list[Link], warnings: list[str]) -> tuple[Names, np.ndarray]:
+    """The sorted names of files and links together, and the row in `stored` that each reads."""
+    files, targets, broken = _replay(stored, links)
+    names, rows = _sort(files)
+    ordered = sorted(targets)
 
-    added = dict(chain.from_iterable(expand(link, link, ()) for link in ordered))
+    def expand(alias: str, inside: tuple[str, ...]) -> None:
+        """Add as `alias` whatever the last of the links in `inside` leads to."""
+        real = _follow(inside[-1], targets)
+        if real is None or len(inside) > _MOST_HOPS:
+            broken.add(inside[-1])
+        elif (at := find(names, real)) >= 0:
+            files[alias] = rows.item(at)
+        # A link to a folder that is being listed would be a loop.
+        elif real and not any(link.startswith(f"{real}/") for link in inside):
+            below = ordered[bisect_left(ordered, f"{real}/") : bisect_left(ordered, f"{real}0")]
+            if not below and not span(names, real):
+                broken.add(inside[-1])
+            for at in span(names, real):
+                files[alias + names[at][len(real) :]] = rows.item(at)
+            for link in below:
+                expand(alias + link[len(real) :], (*inside, link))
+
+    for link in ordered:
+        expand(link, (link,))
     if broken:
         warnings.append(left_out(sorted(broken), "links that lead to no file in it"))
-    joined = Names.of(chain(names, added))
-    order = sorted_rows(joined)
-    return joined.take(order), np.append(rows, np.array(list(added.values()), rows.dtype))[order]
+    return _sort(files)
 
 
 def left_out(names: list[str], what: str) -> str:
@@ -68,8 +55,30 @@ def left_out(names: list[str], what: str) -> str:
     return f"left out {what} ({len(names):,}, such as {examples}). Replace them if they are data."
 
 
-def _is_itself(link: str, target: str) -> bool:
-    return _follow(f"{link}/../{target}", {}) == link
+def _replay(stored: Names, links: list[Link]) -> tuple[dict[str, int], dict[str, str], set[str]]:
+    """Extract on paper: the row of each file, the target of each symlink, and broken hard links.
+
+    Order matters, because a hard link keeps its bytes when its target is stored again later.
+    """
+    entries: dict[str, int | str] = {}
+    rows, done, broken = zip(stored, count()), 0, set()
+    for link in links:
+        entries.update(islice(rows, link.files_before - done))
+        done = link.files_before
+        if not link.hard:
+            entries[link.name] = link.target
+        elif link.target in entries:
+            entries[link.name] = entries[link.target]
+        else:
+            broken.add(link.name)
+    entries.update(rows)
+    files = {name: row for name, row in entries.items() if isinstance(row, int)}
+    return files, {name: to for name, to in entries.items() if isinstance(to, str)}, broken
+
+
+def _sort(files: dict[str, int]) -> tuple[Names, np.ndarray]:
+    names = sorted(files)
+    return Names.of(names), np.array([files[name] for name in names], np.int64)
 
 
 def _follow(path: str, targets: dict[str, str]) -> str | None:

@@ -63,7 +63,7 @@ class Names(Sequence[str]):
     def __getitem__(self, i: int | slice) -> "str | Names":
         if isinstance(i, slice):
             return self.take(i)
-        return self.raw(operator.index(i)).decode("utf-8", "surrogatepass")
+        return decode(self.raw(operator.index(i)))
 
     def __iter__(self) -> Iterator[str]:
         blob = self.blob
@@ -95,6 +95,10 @@ class Names(Sequence[str]):
 def encode(name: str) -> bytes:
     """UTF-8 for any string, even a file name that the system could not decode."""
     return name.encode("utf-8", "surrogatepass")
+
+
+def decode(raw: bytes) -> str:
+    return raw.decode("utf-8", "surrogatepass")
 
 
 def narrow(numbers: np.ndarray) -> np.ndarray:

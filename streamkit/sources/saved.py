@@ -59,7 +59,8 @@ def _save(path: Path, identity: str, index: Index) -> None:
         "widths": {key: array.itemsize for key, array in arrays.items()},
         "warnings": index.warnings,
     }
-    pieces = [json.dumps(header).encode() + b"\n", names.blob, *(a.data for a in arrays.values())]
+    pieces: list[bytes | memoryview] = [json.dumps(header).encode() + b"\n", names.blob]
+    pieces += [array.data for array in arrays.values()]
     crc = 0
     with files.atomic_write(path) as file:
         for piece in pieces:

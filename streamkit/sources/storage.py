@@ -162,6 +162,7 @@ class Window(io.RawIOBase):
 
 
 def digest(*parts: object) -> str:
+    """A short hash of plain values, the same in every process."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 

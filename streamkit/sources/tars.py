@@ -14,6 +14,7 @@ from streamkit.sources.reader import ArchiveReader
 from streamkit.sources.storage import Storage, Window, damaged_archive, wrong_encoding
 
 BLOCK = 512
+RECORD = 20 * BLOCK
 
 _LONGEST_RECORD = 1 << 24
 _LONG_NAMES = {b"L": b"name", b"K": b"link"}
@@ -46,7 +47,7 @@ def is_header(block: bytes) -> bool:
 
 def is_empty(head: bytes, size: int) -> bool:
     """Whether a file of `size` bytes that starts with `head` is a tar with no members."""
-    return size in (2 * BLOCK, 20 * BLOCK) and len(head) == size and not head.strip(b"\0")
+    return size in (2 * BLOCK, RECORD) and len(head) == size and not head.strip(b"\0")
 
 
 def build(storage: Storage, encoding: str | None) -> Index:
@@ -114,6 +115,7 @@ def _check_end(storage: Storage, at: int, warnings: list[str]) -> None:
     """Look for signs that the listing stopped early."""
     rest = storage.read(at, 1 << 20)
     padding = (len(rest) - len(rest.lstrip(b"\0"))) // BLOCK * BLOCK
+    ends_well = rest.endswith(bytes(2 * BLOCK))
     if len(rest) < BLOCK:
         warnings.append(
             "it has no end marker, so it may have been cut short. Check its size against the "
@@ -121,7 +123,8 @@ def _check_end(storage: Storage, at: int, warnings: list[str]) -> None:
         )
     elif padding == BLOCK and rest[BLOCK : 2 * BLOCK].strip(b"\0"):
         raise damaged_archive(storage.location, f"the header at byte {at:,} is blank")
-    elif is_header(rest[padding : padding + BLOCK]):
+    # Ant pads the last record with stale headers, but a further tar would end in zeros.
+    elif is_header(rest[padding : padding + BLOCK]) and (len(rest) > RECORD or ends_well):
         warnings.append(
             "more members follow its end marker, and were left out. If it is several tars joined "
             "together, extract it with `tar --ignore-zeros -xf` and open the folder."

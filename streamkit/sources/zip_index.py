@@ -1,5 +1,6 @@
 """Listing a zip from its central directory, a chunk at a time."""
 
+import re
 import stat
 import struct
 import zlib
@@ -12,7 +13,7 @@ from streamkit import progress
 from streamkit.errors import SampleError, SourceError
 from streamkit.sources import zips
 from streamkit.sources.index import Builder, Index, tidy
-from streamkit.sources.names import encode
+from streamkit.sources.names import decode, encode
 from streamkit.sources.storage import Storage, damaged_archive, wrong_encoding
 
 _CHUNK = 1 << 19  # more than the longest possible entry
@@ -28,7 +29,11 @@ _ENTRY = np.dtype(
     }
 )
 _COLUMNS = ("size", "packed", "offset", "crc", "method")
+_UNICODE_FIELD = re.compile(
+    rb"\x75\x70..\x01", re.DOTALL
+)  # a quick test, which may match by chance
 _UNIX = 3
+_LONGEST_LINK = 4096
 _OTHER_METHODS = {1: "Shrink", 6: "Implode", 9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
 _REPACK = "Extract it, with 7-Zip for example, and open the folder."
 
@@ -151,10 +156,10 @@ def _add(
     table[:, 2] += np.uint64(shift)
 
     joined = b"".join(names)
-    if not joined.isascii() or b"\\" in joined or b"up" in chunk or encoding:
+    if not joined.isascii() or b"\\" in joined or _UNICODE_FIELD.search(chunk) or encoding:
         for i, (raw, flags) in enumerate(zip(names, entries["flags"].tolist(), strict=True)):
             field = _extra(chunk, starts[i], 0x7075)
-            names[i] = _decode(raw, flags, field, encoding, location, builder.warnings)
+            names[i] = _name(raw, flags, field, encoding, location, builder.warnings)
 
     kind = np.where(entries["system"] == _UNIX, entries["mode"] & 0o170000, 0)
     keep = np.array([not name.endswith(b"/") for name in names])
@@ -162,14 +167,15 @@ def _add(
     locked = entries["flags"] & 0x41 != 0
     for i in np.flatnonzero(keep & (locked | ~np.isin(entries["method"], zips.METHODS))).tolist():
         if tidy(names[i]):
-            raise _unsupported(location, _text(names[i]), locked[i], int(entries["method"][i]))
+            raise _unsupported(location, decode(names[i]), locked[i], int(entries["method"][i]))
 
-    done = 0
-    for i in [*np.flatnonzero(keep & (kind == stat.S_IFLNK)).tolist(), len(names)]:
+    # Links split the run, so that of two entries with one name the later still wins.
+    done, linked = 0, keep & (kind == stat.S_IFLNK) & (table[:, 0] <= _LONGEST_LINK)
+    for i in [*np.flatnonzero(linked).tolist(), len(names)]:
         wanted = keep[done:i]
         builder.extend(list(compress(names[done:i], wanted.tolist())), table[done:i][wanted])
         if i < len(names) and tidy(names[i]):
-            builder.add_link(_text(names[i]), _link_target(storage, table[i].tolist()))
+            builder.add_link(decode(names[i]), _link_target(storage, table[i].tolist()))
         done = i + 1
 
 
@@ -186,7 +192,7 @@ def _extra(chunk: bytes, start: int, wanted: int) -> bytes:
     return b""
 
 
-def _decode(
+def _name(
     raw: bytes, flags: int, field: bytes, encoding: str | None, location: str, warnings: list[str]
 ) -> bytes:
     """A name in UTF-8. Backslashes go last: in Shift-JIS one can be half of a character."""
@@ -210,12 +216,10 @@ def _decode(
 
 def _link_target(storage: Storage, row: list[int]) -> str:
     try:
-        if row[0] <= 4096:
-            target = zips.extract(storage, lambda: "a link", *row)
-            return target.decode("utf-8", "surrogateescape")
+        target = zips.extract(storage, lambda: storage.location, *row)
     except SampleError:
-        pass
-    raise damaged_archive(storage.location, "a link in it cannot be read")
+        raise damaged_archive(storage.location, "a link in it cannot be read") from None
+    return target.decode("utf-8", "surrogateescape")
 
 
 def _unsupported(location: str, name: str, locked: bool, method: int) -> SourceError:
@@ -225,7 +229,3 @@ def _unsupported(location: str, name: str, locked: bool, method: int) -> SourceE
     return SourceError(
         f"{location} compresses {name!r} with {called}, which is not supported. {_REPACK}"
     )
-
-
-def _text(name: bytes) -> str:
-    return name.decode("utf-8", "surrogatepass")

@@ -1,0 +1,86 @@
+import os
+import shutil
+import stat
+import subprocess
+import tarfile
+import zipfile
+
+import pytest
+
+import streamkit as sk
+from tests.sources.archives import contents, write
+
+LINKS = {
+    "a/same": "f",
+    "a/loop": "..",
+    "a/to_b": "../b",
+    "b/to_a": "../a",
+    "chain": "a/to_b/g",
+    "dangling": "nowhere",
+    "self": "self",
+}
+
+
+def test_links_are_followed_alike_in_folder_tar_and_zip(tmp_path):
+    root = write(tmp_path / "root", "folder", {"a/f": b"f", "b/g": b"g"})
+    os.link(root / "a/f", root / "hard")
+    with zipfile.ZipFile(tmp_path / "zip", "w") as archive:
+        for name in ("a/f", "b/g", "hard"):
+            archive.write(root / name, name)
+        for name, target in LINKS.items():
+            (root / name).symlink_to(target)
+            info = zipfile.ZipInfo(name)
+            info.external_attr = (stat.S_IFLNK | 0o777) << 16
+            archive.writestr(info, target)
+    with tarfile.open(tmp_path / "tar", "w") as archive:
+        archive.add(root, ".")
+    expected = dict.fromkeys(["a/f", "a/same", "b/to_a/f", "b/to_a/same", "hard"], b"f")
+    expected |= dict.fromkeys(["b/g", "a/to_b/g", "chain"], b"g")
+    for name in ("root", "tar", "zip"):
+        with pytest.warns(UserWarning, match=r"\(2, such as 'dangling', 'self'"):
+            assert contents(sk.open(tmp_path / name)) == expected
+
+
+def test_a_hard_link_keeps_the_bytes_it_was_made_to(tmp_path):
+    path = write(tmp_path / "data", "tar", {"a": b"old"})
+    (tmp_path / "new").write_bytes(b"new")
+    with tarfile.open(path, "a") as archive:
+        for name in ("a", "b"):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.LNKTYPE, "a"
+            archive.addfile(link)
+        archive.add(tmp_path / "new", "a")
+    assert contents(sk.open(path)) == {"a": b"new", "b": b"old"}
+
+
+@pytest.mark.skipif(not shutil.which("tar"), reason="needs tar")
+def test_a_file_given_to_tar_twice(tmp_path):
+    write(tmp_path, "folder", {"d/a": b"1"})
+    subprocess.run(["tar", "cf", "data", "d", "d/a"], cwd=tmp_path, check=True)
+    assert contents(sk.open(tmp_path / "data")) == {"d/a": b"1"}
+
+
+def test_identity_follows_every_file(tmp_path):
+    root = write(tmp_path / "root", "folder", {"a/f": b"1", "b": b"2"})
+    seen = [sk.open(root)._identity]
+    (root / ".DS_Store").touch()
+    assert sk.open(root)._identity == seen[0]
+    for change in (
+        lambda: os.utime(root / "a/f", (1, 1)),
+        lambda: (root / "b").write_bytes(b"22"),
+        lambda: (root / "b").rename(root / "c"),
+    ):
+        change()
+        seen.append(sk.open(root)._identity)
+    assert len(set(seen)) == 4
+
+
+def test_pipes_are_left_out_and_a_vanished_file_is_a_storage_error(tmp_path):
+    root = write(tmp_path / ".ipynb_checkpoints", "folder", {"a": b"1"})
+    os.mkfifo(root / "pipe")
+    source = sk.open(root)
+    assert source.names == ["a"]
+    (root / "a").unlink()
+    for read in (source.read, source.open):
+        with pytest.raises(sk.StorageError, match="checkpoints/a"):
+            read("a")

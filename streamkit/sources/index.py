@@ -23,6 +23,22 @@ class Index:
     warnings: list[str]  # kept here so that a saved index repeats them
 
 
+class _Column:
+    """Numbers in the smallest type that holds them, in one buffer that grows in place."""
+
+    def __init__(self) -> None:
+        self._bytes, self._type = bytearray(), np.dtype(np.uint8)
+
+    def extend(self, numbers: np.ndarray) -> None:
+        needed = narrow(numbers).dtype
+        if needed.itemsize > self._type.itemsize:
+            self._bytes, self._type = bytearray(self.array().astype(needed).data), needed
+        self._bytes += numbers.astype(self._type).tobytes()
+
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self._bytes, self._type)
+
+
 class Builder:
     """Collects members in their stored order, holding Python objects for only a few at once."""
 
@@ -31,7 +47,7 @@ class Builder:
         self._links: list[links.Link] = []
         self._blob = io.BytesIO()
         self._count = 0
-        self._parts = {key: [np.empty(0, np.uint8)] for key in (*columns, "length")}
+        self._columns = {key: _Column() for key in (*columns, "length")}
         self._names: list[bytes] = []
         self._rows: list[Sequence[int]] = []
 
@@ -59,12 +75,12 @@ class Builder:
         self._blob.write(b"".join(names))
         self._count += len(names)
         lengths = np.fromiter(map(len, names), np.int64, len(names))
-        for parts, column in zip(self._parts.values(), (*table.T, lengths), strict=True):
-            parts.append(narrow(column).copy())
+        for column, numbers in zip(self._columns.values(), (*table.T, lengths), strict=True):
+            column.extend(numbers)
 
     def finish(self) -> Index:
         self._flush()
-        columns = {key: np.concatenate(self._parts.pop(key)) for key in list(self._parts)}
+        columns = {key: self._columns.pop(key).array() for key in list(self._columns)}
         names = Names.packed(self._blob.getvalue(), columns.pop("length"))
         if self._links:
             names, rows = links.resolve(names, self._links, self.warnings)

@@ -8,15 +8,16 @@ import numpy as np
 
 from streamkit.sources.names import Names, encode
 
-_BATCH = 1 << 14
+_BATCH = 1 << 12
+_ROW = np.uint64(0xFFFFFFFF)
 _DEEPEST = 1024
 
 
 def sorted_rows(names: Names) -> np.ndarray:
     """The positions of the names in sorted order. Of equal names, only the last is kept."""
-    order = np.empty(len(names), np.min_scalar_type(len(names)))
+    order = np.arange(len(names), dtype=np.uint32)
     blob, done = names.blob, 0
-    for rows in _batches(names, np.arange(len(names), dtype=order.dtype), 0):
+    for rows in _batches(names, order, 0):
         starts = names.starts[rows]
         spans = zip(starts.tolist(), (starts + names.lengths[rows]).tolist(), strict=True)
         last = dict(zip([blob[a:b] for a, b in spans], rows.tolist(), strict=True))
@@ -48,23 +49,26 @@ def _batches(names: Names, rows: np.ndarray, depth: int) -> Iterator[np.ndarray]
         yield rows
         return
     keys = _keys(names, rows, depth)
-    rows[:] = rows[np.argsort(keys, kind="stable")]
     keys.sort()
-    # Between two cuts lie either a few rows or rows with one key.
+    rows[:] = keys  # keeps the low half
+    # Between two cuts lie either a few rows or rows that share four more bytes.
     marks = keys[::_BATCH]
-    cuts = {len(rows), *keys.searchsorted(marks, "left"), *keys.searchsorted(marks, "right")}
+    firsts, lasts = keys.searchsorted(marks & ~_ROW), keys.searchsorted(marks | _ROW, "right")
+    cuts = {len(rows), *firsts.tolist(), *lasts.tolist()}
     del keys, marks
     for start, end in pairwise(sorted(cuts)):
-        yield from _batches(names, rows[start:end], depth + 8)
+        yield from _batches(names, rows[start:end], depth + 4)
 
 
 def _keys(names: Names, rows: np.ndarray, depth: int) -> np.ndarray:
-    """Eight bytes of each name from `depth` on, padded with zeros, as a number."""
-    blob, columns = np.frombuffer(names.blob, np.uint8), np.arange(depth, depth + 8)
-    keys = np.empty(len(rows), np.uint64)
+    """Numbers that sort as the names do: four bytes of each from `depth` on, then its row."""
+    blob, keys = np.frombuffer(names.blob, np.uint8), np.empty(len(rows), np.uint64)
     for at in range(0, len(rows), _BATCH):
         some = rows[at : at + _BATCH]
-        word = blob.take(names.starts[some, None].astype(np.int64) + columns, mode="clip")
-        word *= columns < names.lengths[some, None]
-        keys[at : at + _BATCH] = word.view(">u8")[:, 0]
+        starts, lengths = names.starts[some].astype(np.int64), names.lengths[some]
+        key = some.astype(np.uint64)
+        for i in range(4):
+            byte = blob.take(starts + depth + i, mode="clip") * (lengths > depth + i)
+            key |= byte.astype(np.uint64) << np.uint64(56 - 8 * i)
+        keys[at : at + _BATCH] = key
     return keys

@@ -21,11 +21,24 @@ _WIDE = 0xFFFFFFFF  # stands for a number that is in the ZIP64 field
 _END = struct.Struct("<4xH4xHIIH")
 _END64 = struct.Struct("<16xI12xQQQ")
 _LENGTHS = struct.Struct("<28xHHH")
+_MARK = b"PK\x01\x02"
+_FIXED = 46  # an entry's bytes before its name
+_FIELDS = {
+    "system": ("u1", 5),
+    "flags": ("<u2", 8),
+    "method": ("<u2", 10),
+    "crc": ("<u4", 16),
+    "packed": ("<u4", 20),
+    "size": ("<u4", 24),
+    "lengths": ("(3,)<u2", 28),  # of the name, the extra fields and the comment
+    "mode": ("<u2", 40),
+    "offset": ("<u4", 42),
+}
 _ENTRY = np.dtype(
     {
-        "names": ["mark", "system", "flags", "method", "crc", "packed", "size", "mode", "offset"],
-        "formats": ["<u4", "u1", "<u2", "<u2", "<u4", "<u4", "<u4", "<u2", "<u4"],
-        "offsets": [0, 5, 8, 10, 16, 20, 24, 40, 42],
+        "names": list(_FIELDS),
+        "formats": [kind for kind, _ in _FIELDS.values()],
+        "offsets": [offset for _, offset in _FIELDS.values()],
     }
 )
 _COLUMNS = ("size", "packed", "offset", "crc", "method")
@@ -51,7 +64,7 @@ def find_end(storage: Storage) -> int:
         end = start + at
         if (
             (end >= 20 and storage.read(end - 20, 4) == b"PK\x06\x07")
-            or (0 < size <= end and storage.read(end - size, 4) == b"PK\x01\x02")
+            or (0 < size <= end and storage.read(end - size, 4) == _MARK)
             or (disk and end + _END.size + comment == storage.size)
             or end == size == offset == 0
         ):
@@ -62,9 +75,9 @@ def find_end(storage: Storage) -> int:
 def build(storage: Storage, encoding: str | None) -> Index:
     start, size, count, shift = _directory(storage)
     builder, seen = Builder(*_COLUMNS), 0
-    for chunk, starts, names in _chunks(storage, start, size):
+    for chunk, starts, entries in _chunks(storage, start, size):
         seen += len(starts)
-        _add(builder, storage, chunk, starts, names, encoding, shift, start)
+        _add(builder, storage, chunk, starts, entries, encoding, shift, start)
     # Writers without ZIP64 let the count wrap round, or stop it at its largest value.
     if (seen - count) % 0x10000 and not seen > count == 0xFFFF:
         raise damaged_archive(storage.location, f"it lists {seen:,} of its {count:,} entries")
@@ -106,46 +119,56 @@ def _directory(storage: Storage) -> tuple[int, int, int, int]:
     return end - size, size, count, shift
 
 
-def _chunks(storage: Storage, at: int, size: int) -> Iterator[tuple[bytes, list[int], list[bytes]]]:
-    """Runs of whole entries: the bytes, where each entry starts, and its undecoded name."""
-    end, lengths = at + size, _LENGTHS.unpack_from
+def _chunks(storage: Storage, at: int, size: int) -> Iterator[tuple[bytes, np.ndarray, np.ndarray]]:
+    """Runs of whole entries: the bytes, where each entry starts, and its fixed fields."""
+    end = at + size
     with progress.bar(f"Listing {storage.location}", size, show=size > _CHUNK) as bar:
         while at < end:
             chunk = storage.read(at, min(_CHUNK, end - at))
-            starts, names, start, limit = [], [], 0, len(chunk)
-            while (name := start + 46) <= limit:
-                length, extra, comment = lengths(chunk, start)
-                if (after := name + length + extra + comment) > limit:
-                    break
-                starts.append(start)
-                names.append(chunk[name : name + length])
-                start = after
-            if not starts:
-                raise damaged_archive(storage.location, "its list of files is cut short")
-            yield chunk, starts, names
-            at += start
-            bar.update(start)
+            starts, entries, used = _entries(chunk)
+            if not used:
+                raise damaged_archive(storage.location, "its list of files is garbled")
+            yield chunk, starts, entries
+            at += used
+            bar.update(used)
+
+
+def _entries(chunk: bytes) -> tuple[np.ndarray, np.ndarray, int]:
+    """The unbroken run of entries that `chunk` starts with, and the number of bytes they take."""
+    data = np.frombuffer(chunk.ljust(_FIXED), np.uint8)
+    starts = np.flatnonzero(data[: len(data) - _FIXED + 1] == _MARK[0])
+    for i in (1, 2, 3):
+        starts = starts[data[starts + i] == _MARK[i]]
+    entries = np.lib.stride_tricks.sliding_window_view(data, _FIXED)[starts].view(_ENTRY)[:, 0]
+    ends = starts + _FIXED + entries["lengths"].sum(axis=1, dtype=np.int64)
+    whole = ends <= len(chunk)
+    starts, ends, entries = starts[whole], ends[whole], entries[whole]
+    # The mark can also occur inside an entry; then only those reached from the start count.
+    if not np.array_equal(starts, np.append(0, ends[:-1])):
+        end_of, reached, at = dict(zip(starts.tolist(), ends.tolist(), strict=True)), [], 0
+        while at in end_of:
+            reached.append(at)
+            at = end_of[at]
+        real = starts.searchsorted(reached)
+        starts, ends, entries = starts[real], ends[real], entries[real]
+    return starts, entries, int(ends.max(initial=0))
 
 
 def _add(
     builder: Builder,
     storage: Storage,
     chunk: bytes,
-    starts: list[int],
-    names: list[bytes],
+    starts: np.ndarray,
+    entries: np.ndarray,
     encoding: str | None,
     shift: int,
     data_end: int,
 ) -> None:
     """Check a run of entries and add its files. Only unusual entries are handled one by one."""
     location = storage.location
-    headers = np.lib.stride_tricks.sliding_window_view(np.frombuffer(chunk, np.uint8), 46)
-    entries = headers[starts].view(_ENTRY)[:, 0]
-    if (entries["mark"] != 0x02014B50).any():
-        raise damaged_archive(location, "its list of files is garbled")
     table = np.stack([entries[key] for key in _COLUMNS], axis=1).astype(np.uint64)
     for i in np.flatnonzero((table[:, :3] == _WIDE).any(axis=1)).tolist():
-        field = _extra(chunk, starts[i], 0x0001)
+        field = _extra(chunk, starts.item(i), 0x0001)
         wide = [column for column, value in enumerate(table[i, :3].tolist()) if value == _WIDE]
         if len(field) < 8 * len(wide):
             raise damaged_archive(location, "an entry lacks its ZIP64 sizes")
@@ -155,14 +178,18 @@ def _add(
         raise damaged_archive(location, "it lists files that lie beyond its end")
     table[:, 2] += np.uint64(shift)
 
+    name_ends = starts + _FIXED + entries["lengths"][:, 0]
+    names = [
+        chunk[a:b] for a, b in zip((starts + _FIXED).tolist(), name_ends.tolist(), strict=True)
+    ]
     joined = b"".join(names)
     if not joined.isascii() or b"\\" in joined or _UNICODE_FIELD.search(chunk) or encoding:
         for i, (raw, flags) in enumerate(zip(names, entries["flags"].tolist(), strict=True)):
-            field = _extra(chunk, starts[i], 0x7075)
+            field = _extra(chunk, starts.item(i), 0x7075)
             names[i] = _name(raw, flags, field, encoding, location, builder.warnings)
 
     kind = np.where(entries["system"] == _UNIX, entries["mode"] & 0o170000, 0)
-    keep = np.array([not name.endswith(b"/") for name in names])
+    keep = np.array([name[-1:] != b"/" for name in names])
     keep &= (kind != stat.S_IFDIR) | (table[:, 0] > 0)
     locked = entries["flags"] & 0x41 != 0
     for i in np.flatnonzero(keep & (locked | ~np.isin(entries["method"], zips.METHODS))).tolist():
@@ -182,7 +209,7 @@ def _add(
 def _extra(chunk: bytes, start: int, wanted: int) -> bytes:
     """One of an entry's extra fields, or nothing."""
     length, extra, _ = _LENGTHS.unpack_from(chunk, start)
-    at = start + 46 + length
+    at = start + _FIXED + length
     end = at + extra
     while at + 4 <= end:
         kind, size = struct.unpack_from("<HH", chunk, at)

@@ -89,3 +89,13 @@ def test_wrapped_offsets_are_refused(tmp_path, monkeypatch):
     overwrite(tmp_path / "data", cut + 2**32, data[cut:])
     with pytest.raises(sk.SourceError, match="no ZIP64"):
         sk.open(tmp_path / "data")
+
+
+def test_an_entry_inside_a_comment_is_not_listed(tmp_path):
+    other = write(tmp_path / "other", "stored", {"ghost": b"1"}).read_bytes()
+    with zipfile.ZipFile(tmp_path / "data", "w") as archive:
+        for name in "ab":
+            info = zipfile.ZipInfo(name)
+            info.comment = other[other.index(b"PK\x01\x02") : -22]
+            archive.writestr(info, b"1")
+    assert sk.open(tmp_path / "data").names == ["a", "b"]

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from streamkit import settings
+from tests.data import class_images, write_zip
 
 
 @pytest.fixture(autouse=True)
@@ -23,3 +24,9 @@ def corpus():
     if not os.environ.get("STREAMKIT_CORPUS"):
         pytest.skip("STREAMKIT_CORPUS is not set")
     return Path(os.environ["STREAMKIT_CORPUS"]).resolve()
+
+
+@pytest.fixture
+def small_zip(tmp_path):
+    """30 PNGs of 40x30 in three class folders."""
+    return write_zip(tmp_path / "small.zip", class_images())

@@ -1,0 +1,151 @@
+"""Cross-validation over views of one dataset."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamkit.datasets import splits
+from streamkit.datasets.base import BaseDataset
+from streamkit.datasets.labels import examples
+from streamkit.errors import LabelError
+from streamkit.memory import registry
+from streamkit.memory.release import release
+
+
+@dataclass(frozen=True, repr=False)
+class Fold:
+    """One split: its `index`, from 0, and the views `train` and `val`.
+
+    Example::
+
+        for fold in sk.folds(data):
+            print(fold.index, len(fold.train), len(fold.val))
+    """
+
+    index: int
+    train: Any
+    val: Any
+
+    def __repr__(self) -> str:
+        return f"<Fold {self.index}: {len(self.train):,} train, {len(self.val):,} val>"
+
+
+def folds(
+    dataset: BaseDataset,
+    k: int = 5,
+    *,
+    stratify: Any = "auto",
+    groups: Any = None,
+    column: Any = None,
+    seed: int = 0,
+    train_transform: Any = None,
+    val_transform: Any = None,
+    keep_cache: bool = True,
+) -> Iterator[Fold]:
+    """Yield `k` splits in which each sample is validated once, releasing memory after each.
+
+    `stratify`, `groups` and `column` each take one value for every sample: an array, the name of
+    a column of the dataset's table, or a function of the key.
+
+    Args:
+        stratify: ``"auto"`` balances class labels if there are any. True also balances numbers
+            (by decile) and tags (by the rarest). False balances nothing.
+        groups: Samples of one group, such as a patient, stay on one side of each split.
+        column: The fold of each sample, used as given in place of `k`, `stratify` and `seed`.
+            Samples marked -1 are always trained on.
+        seed: The same seed gives the same splits.
+        train_transform: The training view's transform. Default: the dataset's.
+        val_transform: The validation view's transform. Default: the dataset's.
+        keep_cache: False also drops decoded samples between folds.
+
+    Example::
+
+        for fold in sk.folds(data, k=5, train_transform=augment):
+            for images, labels in sk.Loader(fold.train, batch_size=64, shuffle=True):
+                ...
+    """
+    if not isinstance(dataset, BaseDataset):
+        raise TypeError(
+            f"sk.folds needs a streamkit dataset, not a {type(dataset).__name__}. "
+            "Wrap it in sk.CachedDataset."
+        )
+    grouping = None if groups is None else _codes(_values(dataset, groups, "groups"))
+    if column is not None:
+        fold_of = _given(_values(dataset, column, "column"), grouping)
+    elif operator.index(k) < 2:
+        raise ValueError(f"k must be at least 2, not {k}.")
+    else:
+        fold_of = splits.assign(len(dataset), k, _strata(dataset, stratify, k), grouping, seed)
+    train, val = (
+        dataset.with_transform(dataset.transform if transform is None else transform)
+        for transform in (train_transform, val_transform)
+    )
+    train._share_decoding(val)
+    val._share_decoding(train)
+    return _each_fold(train, val, fold_of, keep_cache)
+
+
+def _each_fold(
+    train: BaseDataset, val: BaseDataset, fold_of: np.ndarray, keep_cache: bool
+) -> Iterator[Fold]:
+    for index in range(fold_of.max() + 1):
+        registry.mark("fold", f"fold {index}")
+        try:
+            yield Fold(index, train.subset(fold_of != index), val.subset(fold_of == index))
+        finally:  # also reached after `break` or an exception, whose traceback is left for %debug
+            release(cache=not keep_cache, history=False)
+
+
+def _values(dataset: BaseDataset, given: Any, argument: str) -> np.ndarray:
+    """One value for each sample."""
+    if isinstance(given, str):
+        given = dataset._column(given)
+    elif callable(given):
+        given = [given(key) for key in dataset.keys]
+    values = np.asarray(given if hasattr(given, "__array__") else list(given))
+    if values.ndim == 0 or len(values) != len(dataset):
+        raise LabelError(
+            f"{argument}= has {values.size:,} values for {len(dataset):,} samples. "
+            "Give one for each, in the order of dataset.keys."
+        )
+    if values.ndim == 1:
+        blank = [str(value) in ("", "nan", "None", "<NA>") for value in values.tolist()]
+        if any(blank):
+            keys = examples(dataset.keys.take(np.array(blank)))
+            raise LabelError(f"{argument}= has no value for {keys}. Fill those in.")
+    return values.astype(str) if values.dtype == object else values
+
+
+def _codes(values: np.ndarray) -> np.ndarray:
+    return np.unique(values, return_inverse=True, axis=0)[1].reshape(-1)
+
+
+def _strata(dataset: BaseDataset, stratify: Any, k: int) -> np.ndarray | None:
+    if stratify is None or stratify is False:
+        return None
+    targets = dataset.targets
+    if isinstance(stratify, str) and stratify == "auto":
+        return _codes(targets) if targets.ndim == 1 and targets.dtype.kind == "i" else None
+    if stratify is True and (targets == -1).all():
+        raise LabelError("stratify=True needs labels, and this dataset has none. Pass an array.")
+    values = targets if stratify is True else _values(dataset, stratify, "stratify")
+    return splits.strata_of(values, k)
+
+
+def _given(values: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """Number the given folds in sorted order, by value where they are numbers."""
+    try:
+        values = values.astype(float)
+        validated = values != -1
+    except ValueError:
+        validated = np.ones(len(values), bool)
+    fold_of = np.full(len(values), -1)
+    fold_of[validated] = _codes(values[validated])
+    if len(np.unique(fold_of)) < 2:
+        raise LabelError("column= puts every sample in one fold. Give at least two values.")
+    if groups is not None and len(np.unique([groups, fold_of], axis=1).T) > groups.max() + 1:
+        raise LabelError("column= splits a group between folds. Correct it, or leave out groups=.")
+    return fold_of

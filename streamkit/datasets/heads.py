@@ -1,0 +1,124 @@
+"""Decoded images with their deterministic steps applied, from the cache or made for it."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import PIL
+import torchvision
+
+from streamkit.datasets.plan import Plan
+from streamkit.decode.image import ImageOptions, decode_image
+from streamkit.memory.cache import Cache, Cap, Spec, open_cache
+from streamkit.memory.store import Entry
+from streamkit.sources.source import Source
+
+# Raise this when a file decodes to other pixels than before, so that disk entries go stale.
+_DECODER = 1
+# New entries are stored together, to take the lock less often.
+_FLUSH_BYTES = 1 << 20
+_SIDE_BITS = 28
+
+
+class Heads:
+    """The head of one plan over one source. Slots are positions in the source."""
+
+    def __init__(
+        self, source: Source, options: ImageOptions, plan: Plan, cached: bool, cap: Cap | None
+    ) -> None:
+        self.source, self.options, self.plan = source, options, plan
+        versions = _DECODER, PIL.__version__, torchvision.__version__
+        key = f"image {versions} {source._identity} {options} {plan.key}"
+        spec = Spec(key, len(source), source._location, cap)
+        self.cache: Cache | None = open_cache(spec) if cached else None
+
+    def in_place(self, slots: np.ndarray) -> "CachedPixels | None":
+        """A whole batch straight from RAM, if it is all there and of one size."""
+        if self.cache is None:
+            return None
+        generation = self.cache.ram.generation
+        if (view := self.cache.ram.view(slots)) is None:
+            return None
+        self.cache.touch(len(slots))
+        return CachedPixels(self, slots, generation, *view)
+
+    def each(
+        self, slots: list[int], partner: "Heads | None" = None, count: int = 0
+    ) -> Iterator[tuple[np.ndarray | Exception, bool]]:
+        """For each slot, its planes or what went wrong, and whether the cache had it.
+
+        A `partner` with other steps, and `count` samples, is filled from the same decoding.
+        """
+        cache = self.cache
+        fresh: list[Entry] = []
+        size, seconds = 0, 0.0
+        if cache:
+            cache.touch(len(slots))
+        for position, slot in enumerate(slots, 1):
+            result: np.ndarray | Exception
+            if found := cache and cache.get(slot):
+                result = found[0].reshape(_shape(found[1]))
+            else:
+                start = time.perf_counter()
+                try:
+                    result = self._make(slot, partner, count)
+                    fresh.append(_entry(slot, result))
+                    size, seconds = size + result.nbytes, seconds + time.perf_counter() - start
+                except Exception as error:
+                    result = error
+            if fresh and (size >= _FLUSH_BYTES or position == len(slots)):
+                if cache:
+                    cache.put(fresh, seconds / len(fresh))
+                fresh, size, seconds = [], 0, 0.0
+            yield result, bool(found)
+
+    def _make(self, slot: int, partner: "Heads | None", count: int) -> np.ndarray:
+        data = self.source._read_at(slot)
+        image = decode_image(data, self.source._describe(slot), self.options)
+        planes = self.plan.run_head(image)
+        other = partner.cache if partner and partner.cache is not self.cache else None
+        if partner and other and other.wants(slot, planes.nbytes, count):
+            other.put([_entry(slot, partner.plan.run_head(image))], seconds=0)
+        return planes
+
+
+class CachedPixels:
+    """A batch that is still in the cache. Each slice is copied out when it is asked for."""
+
+    def __init__(
+        self,
+        heads: Heads,
+        slots: np.ndarray,
+        generation: int,
+        window: np.ndarray,
+        rows: np.ndarray,
+        tag: int,
+    ) -> None:
+        self._heads, self._slots, self._generation = heads, slots, generation
+        self._window, self._rows = window, rows
+        self.shape = (len(slots), *_shape(tag))
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        assert self._heads.cache is not None
+        copied = self._window[self._rows[rows]]
+        if self._heads.cache.ram.generation == self._generation:
+            return copied.reshape(-1, *self.shape[1:])
+        # A release got there first, and the copy may be zeros.
+        again = []
+        for planes, _ in self._heads.each(self._slots[rows].tolist()):
+            if isinstance(planes, Exception):
+                raise planes
+            again.append(planes)
+        return np.stack(again)
+
+
+def _entry(slot: int, planes: np.ndarray) -> Entry:
+    channels, height, width = planes.shape
+    return Entry(
+        slot, [planes.reshape(-1).data], (channels << _SIDE_BITS | height) << _SIDE_BITS | width
+    )
+
+
+def _shape(tag: int) -> tuple[int, int, int]:
+    mask = (1 << _SIDE_BITS) - 1
+    return tag >> 2 * _SIDE_BITS, tag >> _SIDE_BITS & mask, tag & mask

@@ -1,0 +1,261 @@
+"""Images with labels, from a folder or archive."""
+
+import contextlib
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+
+from streamkit.datasets import layout, steps
+from streamkit.datasets.base import BaseDataset
+from streamkit.datasets.heads import Heads
+from streamkit.datasets.labels import Catalog, Classes, encode
+from streamkit.datasets.plan import Plan, as_planes, run
+from streamkit.datasets.randomness import PrivateDraws, seed_globals, uniforms
+from streamkit.datasets.tail import Pixels, Tail
+from streamkit.decode.image import ImageOptions, decode_image
+from streamkit.errors import LabelError
+from streamkit.sources import locate
+from streamkit.sources.source import Source
+from streamkit.units import Size
+
+
+@dataclass
+class PixelBatch:
+    """8-bit images that still need their tail, which the loader runs where it is cheapest."""
+
+    pixels: Pixels
+    tail: Tail
+    flips: np.ndarray | None
+    labels: Any  # a tensor, or a list that is not yet collated
+
+
+class ImageDataset(BaseDataset):
+    """``(image, label)`` pairs, read in place. It stands in for torchvision's ``ImageFolder``.
+
+    Args:
+        source: A `Source`, or anything that `sk.open` takes.
+        transform: Gets an RGB PIL image; an albumentations pipeline gets its array. Without one,
+            the image is a ``uint8`` tensor, channels first. See `explain` for what is cached.
+        target_transform: Gets the label.
+        labels: ``"auto"`` for class folders, None for no labels (each is -1), a function of the
+            file's name, or a table.
+        classes: The class names in label order, to number several splits alike.
+        size: Resize the short side to this and crop the centre, before `transform`. It is faster
+            than ``Resize`` and ``CenterCrop``, and approximate.
+        exif: Turn photographs upright by their EXIF tag.
+        cache: False for no cache, or a cap on its RAM such as ``"500MB"``.
+        on_error: ``"skip"`` passes over files that cannot be decoded.
+        max_skipped: How many may be skipped. Default: 1% of the samples, and at least 100.
+
+    Example::
+
+        data = sk.ImageDataset("flowers.zip", transforms.ToTensor(), size=224)
+        image, label = data[0]
+    """
+
+    def __init__(
+        self,
+        source: locate.Location,
+        transform: Callable[..., Any] | None = None,
+        target_transform: Callable[[Any], Any] | None = None,
+        *,
+        labels: Any = "auto",
+        classes: Classes | None = None,
+        size: int | None = None,
+        exif: bool = True,
+        cache: bool | Size = True,
+        on_error: str = "raise",
+        max_skipped: int | None = None,
+    ) -> None:
+        if size is not None and (not isinstance(size, numbers.Integral) or size < 1):
+            raise ValueError(
+                f"size= takes one positive integer, not {size!r}. For another shape, put Resize "
+                "in the transform."
+            )
+        self._source = locate.open(source)
+        self._members, catalog = _label(self._source, labels, classes)
+        super().__init__(self._source._location, catalog, cache, on_error, max_skipped)
+        self._options = ImageOptions(size and int(size), bool(exif))
+        self.target_transform = target_transform
+        self._set_transform(transform)
+
+    def _set_transform(self, transform: Any) -> None:
+        self._heads = Heads(self._source, self._options, Plan(transform), self._cached, self._cap)
+        self._transform, self._cache = transform, self._heads.cache
+        self._partner: Heads | None = None
+
+    def _current(self) -> Heads:
+        if not self._heads.plan.is_current():
+            self._set_transform(self._transform)
+        return self._heads
+
+    def _share_decoding(self, other: "ImageDataset") -> None:
+        self._partner = other._heads
+
+    def _sources(self) -> list[Source]:
+        return [self._source]
+
+    def _slots(self, rows: np.ndarray) -> np.ndarray:
+        return self._members[rows]
+
+    def _describe(self, row: int) -> str:
+        return self._source._describe(self._members[row])
+
+    def _user_code(self) -> list[str]:
+        code = [steps.describe(step) for step in self._current().plan.user_steps]
+        return code + ["target_transform"] * (self.target_transform is not None)
+
+    def _explain(self) -> list[str]:
+        return self._current().plan.explain()
+
+    def _picture(self, row: int) -> Image.Image:
+        data = self._source._read_at(self._members[row])
+        return decode_image(data, self._describe(row), self._options)
+
+    def _verify(self, row: int) -> None:
+        self._picture(row)
+
+    def _target(self, row: int) -> Any:
+        target = self._catalog.targets[row]
+        if target.ndim:
+            return torch.from_numpy(target.copy())
+        return int(target) if target.dtype.kind == "i" else target
+
+    def _label(self, row: int) -> Any:
+        target = self._target(row)
+        return target if self.target_transform is None else self.target_transform(target)
+
+    def _samples(self, rows: list[int], seeds: Sequence[int | None]) -> dict[int, Any]:
+        heads, samples = self._current(), {}
+        plan = heads.plan
+        for position, planes in self._planes(heads, rows):
+            try:
+                with self._drawing(plan, seeds[position]):
+                    image = run([*plan.middle, *plan.tail], plan.restore(planes))
+                    samples[position] = image, self._label(rows[position])
+            except Exception as error:
+                self._fail(rows[position], error)
+        return samples
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        plan = self._current().plan
+        rows = self._rows[self._positions(indices)]
+        # With draws elsewhere too, only running as written keeps them in torchvision's order.
+        if len(rows) and not (plan.middle or self._user_code() or self._is_overridden()):
+            batch = self._pixel_batch(rows, None)
+            if isinstance(batch, PixelBatch):
+                images = torch.from_numpy(batch.tail.apply(batch.pixels, batch.flips, np.empty))
+                wrap: Any = tv_tensors.Image if batch.tail.form == "image" else lambda x: x
+                return [(wrap(x), y) for x, y in zip(images, batch.labels, strict=True)]
+            if batch:
+                return list(batch.values())
+        return super().__getitems__(indices)
+
+    def _pixel_batch(
+        self, rows: np.ndarray, seeds: np.ndarray | None
+    ) -> PixelBatch | dict[int, Any]:
+        """A batch for the tail if its images are alike, and otherwise what `_samples` gives."""
+        heads = self._heads
+        plan = heads.plan
+        if not plan.middle and self.target_transform is None:
+            cached = heads.in_place(self._members[rows])
+            if cached and (tail := plan.batch_tail(plan.form, cached.shape[1])):
+                self._tally.count(len(rows), 0)
+                return self._for_tail(cached, tail, rows, seeds, None)
+        each = [None] * len(rows) if seeds is None else seeds.tolist()
+        images, labels = {}, {}
+        for position, planes in self._planes(heads, rows.tolist()):
+            try:
+                with self._drawing(plan, each[position], plan.draws_in_middle):
+                    image = run(plan.middle, plan.restore(planes)) if plan.middle else planes
+                    labels[position] = self._label(rows[position])
+                images[position] = image
+            except Exception as error:
+                self._fail(rows[position], error)
+        kept = list(images)
+        if stacked := _stack(plan, list(images.values())):
+            seeds = None if seeds is None else seeds[kept]
+            return self._for_tail(*stacked, rows[kept], seeds, list(labels.values()))
+        for position in kept:
+            seed = each[position]
+            try:
+                image = images[position] if plan.middle else plan.restore(images[position])
+                with self._drawing(plan, None if seed is None else seed ^ 0x5EED):
+                    images[position] = run(plan.tail, image), labels[position]
+            except Exception as error:
+                self._fail(rows[position], error)
+        return images
+
+    def _for_tail(
+        self,
+        pixels: Pixels,
+        tail: Tail,
+        rows: np.ndarray,
+        seeds: np.ndarray | None,
+        labels: list[Any] | None,
+    ) -> PixelBatch:
+        flips = None
+        if count := len(tail.flips):
+            draws = (
+                torch.rand(len(rows), count).numpy() if seeds is None else uniforms(seeds, count)
+            )
+            flips = tail.choose_flips(draws)
+        if seeds is not None and self.target_transform is None and self._plain_targets():
+            return PixelBatch(pixels, tail, flips, torch.from_numpy(self._catalog.targets[rows]))
+        return PixelBatch(pixels, tail, flips, labels or [self._target(row) for row in rows])
+
+    def _plain_targets(self) -> bool:
+        """Whether a batch of labels is just a slice of the catalog's targets."""
+        return type(self)._target is ImageDataset._target
+
+    def _planes(self, heads: Heads, rows: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+        """The head's result for each row that is not skipped, one at a time: they can be large."""
+        hits = 0
+        each = heads.each(self._members[rows].tolist(), self._partner, len(self._members))
+        for position, (planes, hit) in enumerate(each):
+            hits += hit
+            if isinstance(planes, Exception):
+                self._fail(rows[position], planes)
+            else:
+                yield position, planes
+        self._tally.count(hits, len(rows) - hits)
+
+    def _drawing(
+        self, plan: Plan, seed: int | None, draws: bool = True
+    ) -> contextlib.AbstractContextManager[Any]:
+        """A context in which the transform's draws follow from `seed`."""
+        if seed is not None and (plan.user_steps or self.target_transform is not None):
+            seed_globals(seed, *plan.user_steps)
+        elif seed is not None and draws:
+            return PrivateDraws(seed)
+        return contextlib.nullcontext()
+
+
+def _stack(plan: Plan, images: list[Any]) -> tuple[np.ndarray, Tail] | None:
+    """The middle's results as one array, with their tail, if all are 8-bit and alike."""
+    held = [as_planes(image) if plan.middle else (image, plan.form) for image in images]
+    kinds = {item and (item[0].shape, item[1]) for item in held}
+    if len(kinds) != 1 or (kind := kinds.pop()) is None:
+        return None
+    tail = plan.batch_tail(kind[1], kind[0][0])
+    return (np.stack([item[0] for item in held if item]), tail) if tail else None
+
+
+def _label(source: Source, labels: Any, classes: Classes | None) -> tuple[np.ndarray, Catalog]:
+    """The samples' positions in the source, and their catalog."""
+    if isinstance(labels, str) and labels == "auto":
+        return layout.by_folder(source, classes)
+    members = layout.find_images(source)
+    keys = source.names.take(members)
+    if labels is None:
+        return members, Catalog.unlabelled(keys, classes)
+    if not callable(labels):
+        raise LabelError(f'labels= takes "auto", None or a function, not {labels!r}.')
+    values = [labels(name) for name in keys]
+    return members, Catalog(keys, *encode(values, keys, classes, "The labels= function"))

@@ -1,0 +1,117 @@
+"""What a dataset knows about its samples without decoding them."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from streamkit.errors import LabelError
+from streamkit.sources.names import Names
+
+UNLABELLED = -1
+# Integers above this are taken for measurements or ids, and get no list of classes.
+_MOST_CLASSES = 100_000
+
+Classes = Sequence[Any] | Mapping[Any, int]
+
+
+@dataclass
+class Catalog:
+    """One row for each sample, in flat buffers."""
+
+    keys: Names
+    targets: np.ndarray
+    classes: list[str] = field(default_factory=list)
+    columns: dict[str, Names] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.targets.flags.writeable = False
+
+    @classmethod
+    def unlabelled(cls, keys: Names, classes: Classes | None = None) -> "Catalog":
+        return cls(keys, np.full(len(keys), UNLABELLED), class_list(classes) or [])
+
+
+def class_list(classes: Classes | None) -> list[str] | None:
+    """The names in ``classes=``, in label order."""
+    if classes is None:
+        return None
+    if isinstance(classes, str | set | frozenset):
+        raise LabelError(f"classes= takes a list of names in label order, not {classes!r}.")
+    if isinstance(classes, Mapping):
+        if sorted(classes.values()) != list(range(len(classes))):
+            raise LabelError("A dict given as classes= must number its names 0, 1, 2 and so on.")
+        classes = sorted(classes, key=classes.__getitem__)
+    names = [str(name) for name in classes]
+    if len(set(names)) < len(names):
+        raise LabelError(f"classes= names a class twice: {examples(names)}. List each once.")
+    return names
+
+
+def number_classes(
+    found: Sequence[str], classes: Classes | None, where: str
+) -> tuple[np.ndarray, list[str]]:
+    """Number text labels by `classes`, or else in sorted order."""
+    names = class_list(classes) or sorted(set(found))
+    number = {name: label for label, name in enumerate(names)}
+    if unknown := sorted(set(found) - number.keys()):
+        raise LabelError(
+            f"{where} has labels that are not in classes=: {examples(unknown)}. "
+            f"The classes given are {examples(names)}. Add the missing ones."
+        )
+    return np.fromiter(map(number.__getitem__, found), np.int64, len(found)), names
+
+
+def encode(
+    values: Sequence[Any], keys: Names, classes: Classes | None, where: str
+) -> tuple[np.ndarray, list[str]]:
+    """Targets and class names from one label for each key: text, a number or a list of numbers."""
+    if empty := [key for key, value in zip(keys, values, strict=True) if _is_empty(value)]:
+        raise LabelError(f"{where} gives no label for {examples(empty)}. Give each sample one.")
+    if all(isinstance(value, str) for value in values):
+        return number_classes(values, classes, where)
+    if all(isinstance(value, numbers.Integral | np.bool_) for value in values):
+        return _integers(np.array(values, np.int64), class_list(classes), where)
+    try:
+        if any(isinstance(value, str) for value in values):
+            raise ValueError
+        return np.array(values, np.float32), class_list(classes) or []
+    except (TypeError, ValueError):
+        raise LabelError(
+            f"{where} gives labels of mixed kinds or lengths, such as {examples(values)}. "
+            "Give all text, all numbers, or lists of numbers of one length."
+        ) from None
+
+
+def examples(values: Sequence[Any], most: int = 5) -> str:
+    """The first few values, for a message."""
+    shown = ", ".join(_clip(repr(value)) for value in values[:most])
+    return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")
+
+
+def _clip(text: str) -> str:
+    return text if len(text) <= 120 else f"{text[:60]}...{text[-50:]}"
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | float) and (value == "" or value != value))
+
+
+def _integers(
+    targets: np.ndarray, names: list[str] | None, where: str
+) -> tuple[np.ndarray, list[str]]:
+    """Integer labels stay as they are, so class `i` is always label `i`."""
+    low, high = targets.min(), targets.max()
+    if names is None:
+        countable = low >= 0 and high < _MOST_CLASSES
+        return targets, [str(label) for label in range(high + 1)] if countable else []
+    if all(name.lstrip("-").isdecimal() for name in names):  # the list is of the labels themselves
+        return number_classes([str(label) for label in targets.tolist()], names, where)
+    if low < 0 or high >= len(names):
+        raise LabelError(
+            f"{where} has labels from {low} to {high}, but classes= names {len(names)} classes. "
+            "Integer labels are positions in that list: add the missing names."
+        )
+    return targets, names

@@ -1,0 +1,82 @@
+"""Making one batch. This runs in a loader thread, a worker process or the main thread."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import Subset
+
+from streamkit.datasets.base import BaseDataset, with_sample_name
+from streamkit.datasets.image import ImageDataset, PixelBatch
+from streamkit.datasets.randomness import seed_globals
+from streamkit.loading.collate import collate
+from streamkit.loading.schedule import Job
+
+
+class Made(NamedTuple):
+    """A batch, which may be a `PixelBatch`, and the number of samples in it."""
+
+    batch: Any
+    samples: int
+
+
+class Maker:
+    """Turns a job into a batch. It is sent to worker processes whole."""
+
+    dataset: Any
+
+    def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
+        if type(dataset) is Subset and _is_ours(_innermost(dataset)):
+            dataset = Maker(dataset.dataset, None).dataset.subset(dataset.indices)
+        self.dataset, self._collate_fn = dataset, collate_fn
+        self.ours = _is_ours(dataset)
+
+    def has_user_code(self) -> bool:
+        return not self.ours or bool(self.dataset._user_code()) or self._collate_fn is not None
+
+    def __call__(self, job: Job) -> Made:
+        """The batch. It has 0 samples if all were skipped."""
+        dataset = self.dataset
+        if not self.ours:
+            samples = dict(enumerate(map(self._foreign, job.indices.tolist(), job.seeds.tolist())))
+            return self._collated(samples, job, lambda at: f"sample {job.indices[at]}")
+        rows = dataset._rows[job.indices]
+        if isinstance(dataset, ImageDataset) and self._collate_fn is None:
+            made = dataset._pixel_batch(rows, job.seeds)
+            if isinstance(made, PixelBatch):
+                if isinstance(made.labels, list):
+                    made.labels = collate(made.labels, lambda at: f"label {at} of the batch")
+                return Made(made, made.pixels.shape[0])
+            samples = made
+        else:
+            samples = dataset._samples(rows.tolist(), job.seeds.tolist())
+        return self._collated(samples, job, lambda at: dataset._describe(rows[at]))
+
+    def _foreign(self, index: int, seed: int) -> Any:
+        seed_globals(seed, getattr(self.dataset, "transform", None))
+        try:
+            return self.dataset[index]
+        except Exception as error:
+            with_sample_name(error, f"sample {index}")
+            raise
+
+    def _collated(self, samples: dict[int, Any], job: Job, name: Callable[[int], str]) -> Made:
+        kept, values = list(samples), list(samples.values())
+        samples.clear()
+        if not kept:
+            return Made(None, 0)
+        if self._collate_fn is None:
+            return Made(collate(values, lambda at: name(kept[at])), len(kept))
+        seed_globals(int(np.bitwise_xor.reduce(job.seeds)) ^ 0xC011A7E)
+        return Made(self._collate_fn(values), len(kept))
+
+
+def _innermost(dataset: Any) -> Any:
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return dataset
+
+
+def _is_ours(dataset: Any) -> bool:
+    """A subclass that overrides ``__getitem__`` is user code, and must be called through it."""
+    return isinstance(dataset, BaseDataset) and not dataset._is_overridden()

@@ -1,0 +1,64 @@
+"""Batch memory that is used again, since page faults on fresh memory cost more than filling it."""
+
+import contextlib
+import math
+import mmap
+import sys
+import weakref
+from typing import Any
+
+import numpy as np
+
+# Below this the C allocator reuses memory well enough.
+_SMALLEST = 256 << 10
+_HUGE_PAGE = 2 << 20
+
+
+class Buffers:
+    """Hands out arrays, and takes one back only when nothing refers to it: users keep batches."""
+
+    def __init__(self) -> None:
+        self._free: list[mmap.mmap] = []
+        self.keep = 0  # how many free buffers may wait here
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(map(len, list(self._free)))
+
+    def allocate(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size < _SMALLEST:
+            return np.empty(shape, dtype)
+        buffer = None
+        with contextlib.suppress(IndexError):
+            buffer = self._free.pop()  # the most recent, which may still be in the CPU's cache
+            # A short last batch must not pin a much larger buffer, nor be given a smaller one.
+            if not size <= len(buffer) <= 2 * size + _HUGE_PAGE:
+                if size < len(buffer):
+                    self._free.append(buffer)
+                buffer = None
+        if buffer is None:
+            buffer = _anonymous(size)
+        # Every view and tensor made from this array keeps it alive, and only it.
+        array = np.ndarray(shape, dtype, buffer)
+        weakref.finalize(array, _give_back, weakref.ref(self), buffer).atexit = False
+        return array
+
+    def trim(self, keep: int) -> None:
+        self.keep = keep
+        del self._free[keep:]
+
+
+def _give_back(pool: "weakref.ref[Buffers]", buffer: mmap.mmap) -> None:
+    if (buffers := pool()) is not None and len(buffers._free) < buffers.keep:
+        buffers._free.append(buffer)
+
+
+def _anonymous(size: int) -> mmap.mmap:
+    """Memory straight from the system, so that dropping it gives it straight back."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer

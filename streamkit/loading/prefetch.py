@@ -1,0 +1,167 @@
+"""Making batches ahead, in order, within the budget."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from streamkit.loading.buffers import Buffers
+from streamkit.loading.schedule import Job
+from streamkit.memory import cache, registry
+from streamkit.memory.ledger import PREFETCH, ledger
+
+
+class Ready(NamedTuple):
+    """A finished batch of `size` bytes, which took `scratch` more to make."""
+
+    batch: Any
+    samples: int
+    size: int
+    scratch: int
+
+
+class Allowance:
+    """One loader's share of the budget, and the buffers that live in it."""
+
+    def __init__(self) -> None:
+        self.buffers = Buffers()
+        self._ledger = book = ledger()
+        self._row = row = book.claim(PREFETCH)
+        self._size = self._scratch = self._workers = 0
+        self._running = False
+        self._allowed = -1
+        self._depth = 0
+        if row is not None:
+            weakref.finalize(self, book.free_own, row).atexit = False
+
+    def depth(self) -> int:
+        """How many batches may be under way while the user works on one."""
+        if self._allowed != self._ledger.allowed:
+            self.fit()
+        return self._depth
+
+    def start(self, workers: int) -> None:
+        self._workers, self._running = workers, True
+        self.fit()
+
+    def stop(self) -> None:
+        self._running = False
+        self.fit()
+
+    def observe(self, ready: Ready) -> None:
+        """Plan for the largest batch seen so far."""
+        if ready.size > self._size or ready.scratch > self._scratch:
+            self._size = max(self._size, ready.size)
+            self._scratch = max(self._scratch, ready.scratch)
+            self.fit()
+
+    def give_up_buffers(self) -> None:
+        if not self._running:
+            self.buffers.trim(0)
+            self._hold(0)
+
+    def fit(self) -> None:
+        """Choose the depth, claim its bytes, and have the caches make way."""
+        book = self._ledger
+        self._allowed = allowed = book.allowed
+        if not self._running:
+            if book.room() < 0:
+                self.buffers.trim(0)
+            self._hold(min(allowed, self.buffers.keep * self._size))
+            return
+        running = (loader for loader in registry.loaders if loader._allowance._running)
+        others = sum(one._allowance._held() for one in running if one._allowance is not self)
+        depth = 2 * self._workers if self._size else 0
+        # A batch for each worker is worth most of the budget. More only smooths out hiccups.
+        while depth and self._cost(depth) > (allowed - others) * (
+            0.75 if depth <= self._workers else 0.125
+        ):
+            depth -= 1
+        self._depth = depth
+        cost = self._cost(depth)
+        self.buffers.trim(depth + 1 if cost <= allowed - others else 0)
+        self._hold(min(cost, max(0, allowed - others)))
+        if book.room() < 0:
+            for loader in registry.loaders:
+                loader._allowance.give_up_buffers()
+            cache.fit()
+
+    def _cost(self, depth: int) -> int:
+        # One more than the depth: a for loop lets go of a batch only after it has the next.
+        return (depth + 1) * self._size + max(1, min(depth, self._workers)) * self._scratch
+
+    def _held(self) -> int:
+        return 0 if self._row is None else int(self._ledger.held[self._row])
+
+    def _hold(self, size: int) -> None:
+        if self._row is not None:
+            self._ledger.held[self._row] = size
+
+
+class Crew:
+    """Threads that take jobs in turn, from position `first`. Results come out in job order."""
+
+    def __init__(
+        self, makers: Sequence[Callable[[Job], Ready]], jobs: Sequence[Job], first: int
+    ) -> None:
+        self._jobs, self._submitted, self._taken = jobs, first, first
+        self._stopping = threading.Event()
+        self._queues: list[tuple[SimpleQueue[Any], SimpleQueue[Any]]] = [
+            (SimpleQueue(), SimpleQueue()) for _ in makers
+        ]
+        self._threads = [
+            threading.Thread(
+                target=_work,
+                args=(make, *queues, self._stopping),
+                name="streamkit-loader",
+                daemon=True,
+            )
+            for make, queues in zip(makers, self._queues, strict=True)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def ahead(self) -> int:
+        return self._submitted - self._taken
+
+    def submit(self, depth: int) -> None:
+        while self.ahead < depth and self._submitted < len(self._jobs):
+            self._queues[self._submitted % len(self._queues)][0].put(self._jobs[self._submitted])
+            self._submitted += 1
+
+    def take(self) -> Ready:
+        self.submit(1)
+        result = self._queues[self._taken % len(self._queues)][1].get()
+        self._taken += 1
+        if isinstance(result, BaseException):
+            try:
+                raise result
+            finally:
+                del result  # or the traceback would hold itself, and its frames, in a cycle
+        return result
+
+    def stop(self) -> None:
+        self._stopping.set()
+        for inbox, _ in self._queues:
+            inbox.put(None)
+
+    def join(self) -> None:
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(10)  # one stuck on a dead mount must not hang the notebook
+        self._queues.clear()
+
+
+def _work(
+    make: Callable[[Job], Ready],
+    inbox: SimpleQueue[Any],
+    outbox: SimpleQueue[Any],
+    stopping: threading.Event,
+) -> None:
+    while (job := inbox.get()) is not None and not stopping.is_set():
+        try:
+            outbox.put(make(job))
+        except BaseException as error:
+            outbox.put(error)

@@ -1,0 +1,162 @@
+"""Worker processes, for user code that may hold the GIL or draw from global generators.
+
+Batches come back through a pipe, so the size of /dev/shm does not matter.
+"""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import traceback
+import warnings
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from streamkit.datasets.image import PixelBatch
+from streamkit.errors import MemoryBudgetError, StreamkitError
+from streamkit.loading.batches import Made, Maker
+from streamkit.loading.schedule import Job
+from streamkit.memory import codec, system
+from streamkit.memory.ledger import ledger
+from streamkit.units import format_size
+
+# A pipe buffers each message whole, so large arrays go in pieces.
+_PIECE = 1 << 20
+
+
+class WorkerTraceback(Exception):
+    """Where in a worker an exception was raised, as text."""
+
+
+def context_for(method: Any) -> Any:
+    """The multiprocessing context to use, without fixing the global start method."""
+    if method is None or isinstance(method, str):
+        default = multiprocessing.get_start_method(allow_none=True)
+        return multiprocessing.get_context(
+            method or default or multiprocessing.get_all_start_methods()[0]
+        )
+    return method
+
+
+class Worker:
+    """One process. Calling it makes a batch there; one thread at a time may do so."""
+
+    def __init__(self, context: Any, maker: Maker | bytes) -> None:
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, maker), daemon=True)
+        with warnings.catch_warnings():
+            # Python warns of forking with threads, and a notebook kernel always has some.
+            warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+            self._process.start()
+        theirs.close()
+
+    def __call__(self, job: Job) -> Made:
+        try:
+            self._pipe.send(job)
+            # A process that the worker started may keep the pipe open after the worker has died.
+            while not self._pipe.poll(1):
+                if not self._process.is_alive():
+                    raise EOFError
+            made, error, trace = _receive(self._pipe)
+        except (EOFError, OSError):
+            raise self._death(job) from None
+        if error is not None:
+            raise error from WorkerTraceback(f"\n{trace}")
+        return made
+
+    def kill(self) -> None:
+        """End the process. It holds nothing that needs saving, and its locks die with it."""
+        self._process.kill()
+        self._process.join()
+
+    def _death(self, job: Job) -> StreamkitError:
+        self._process.join(5)
+        code = self._process.exitcode
+        what = f"Worker {self._process.pid}, loading samples {job.indices[:8].tolist()},"
+        if code == -getattr(signal, "SIGKILL", 9):
+            ram = system.ram()
+            return MemoryBudgetError(
+                f"{what} was killed (SIGKILL), which is how the system ends a process when RAM "
+                f"runs out. {format_size(ram.available)} of {format_size(ram.limit)} is free now, "
+                f"and the budget is {format_size(ledger().budget)}. Lower batch_size, num_workers "
+                "or sk.configure(memory=...), then iterate again."
+            )
+        how = f"exited with code {code}"
+        with contextlib.suppress(ValueError):
+            how = f"was ended by {signal.Signals(-(code or 0)).name}"
+        return StreamkitError(f"{what} {how}. Pass num_workers=0 to run the same code here.")
+
+
+def pickled(maker: Maker) -> bytes:
+    """By value, so that lambdas and classes from a notebook cell reach a spawned worker."""
+    return bytes(cloudpickle.dumps(maker))
+
+
+def _serve(pipe: Connection, maker: Maker | bytes) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the loader decides what an interrupt means
+    gc.freeze()  # collecting inherited objects would copy their pages, and run their finalizers
+    torch.set_num_threads(1)
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    with contextlib.suppress(EOFError, OSError):
+        while pipe in wait([pipe, parent.sentinel]):
+            job = pipe.recv()
+            try:
+                maker = pickle.loads(maker) if isinstance(maker, bytes) else maker
+                assert not isinstance(maker, bytes)
+                parts = codec.encode((_whole(maker(job)), None, ""))
+            except Exception as error:
+                parts = codec.encode((None, _portable(error), traceback.format_exc()))
+            _send(pipe, parts)
+            del parts
+    os._exit(0)
+
+
+def _whole(made: Made) -> Made:
+    if isinstance(made.batch, PixelBatch):
+        made.batch.pixels = made.batch.pixels[:]
+    return made
+
+
+class _Rebuilt:
+    """Pickles as an exception whose constructor does not take its own ``args``."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self._error), tuple(map(str, self._error.args)))
+
+
+def _rebuild(kind: type[Exception], args: tuple[str, ...]) -> Exception:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+def _portable(error: Exception) -> Any:
+    with contextlib.suppress(Exception):
+        if str(codec.decode(codec.encode(error))) == str(error):
+            return error
+    return _Rebuilt(error)
+
+
+def _send(pipe: Connection, parts: list[memoryview]) -> None:
+    pipe.send([len(part) for part in parts])
+    for part in parts:
+        for start in range(0, len(part), _PIECE):
+            pipe.send_bytes(part[start : start + _PIECE])
+
+
+def _receive(pipe: Any) -> Any:
+    parts = [np.empty(length, np.uint8) for length in pipe.recv()]
+    for part in parts:
+        for start in range(0, len(part), _PIECE):
+            pipe.recv_bytes_into(part.data, start)
+    return codec.decode(parts)

@@ -1,0 +1,108 @@
+"""Samples to bytes and back, for the cache and for worker pipes. Array data is not copied."""
+
+import io
+import pickle
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from streamkit.memory.store import ALIGN
+
+
+def encode(value: Any) -> list[memoryview]:
+    """A pickle, followed by the array buffers that it refers to."""
+    try:
+        return _dump(_Pickler, value)
+    except (pickle.PicklingError, AttributeError):  # a class that cannot be found by its name
+        return _dump(_CloudPickler, value)
+
+
+def decode(parts: Sequence[Any]) -> Any:
+    """The inverse of `encode`. Arrays in the result use the memory of `parts`."""
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def frame(parts: Sequence[memoryview]) -> list[memoryview]:
+    """Put the parts' lengths in front, and pad each so that the next is aligned."""
+    lengths = memoryview(struct.pack(f"<{len(parts) + 1}q", len(parts), *map(len, parts)))
+    framed = []
+    for part in (lengths, *parts):
+        framed += [part, memoryview(bytes(-len(part) % ALIGN))]
+    return framed
+
+
+def unframe(data: np.ndarray) -> list[np.ndarray]:
+    """Split the bytes of a whole `frame` into its parts."""
+    (count,) = struct.unpack_from("<q", data.data)
+    parts, position = [], 0
+    for length in (8 * (count + 1), *struct.unpack_from(f"<{count}q", data.data, 8)):
+        parts.append(data[position : position + length])
+        position += length + -length % ALIGN
+    return parts[1:]
+
+
+def _dump(pickler: Any, value: Any) -> list[memoryview]:
+    stream = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+
+    def copy_if_small(buffer: pickle.PickleBuffer) -> bool:
+        small = buffer.raw().nbytes < 4096
+        if not small:
+            buffers.append(buffer)
+        return small
+
+    pickler(stream, protocol=5, buffer_callback=copy_if_small).dump(value)
+    return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+
+
+def _reduce_tensor(value: Any) -> Any:
+    """Torch's own pickle copies the data twice, and saves all of a storage that a crop views."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return NotImplemented
+    kind = type(value)
+    if kind.__reduce_ex__ is not torch.Tensor.__reduce_ex__:
+        return NotImplemented
+    data = value.as_subclass(torch.Tensor)
+    unusual = data.requires_grad or data.is_quantized or data.is_nested or not data.numel()
+    if unusual or data.device.type != "cpu" or data.layout != torch.strided:
+        return NotImplemented
+    flat = data.resolve_conj().resolve_neg().contiguous().view(-1)
+    raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+    return _rebuild_tensor, (raw, data.dtype, tuple(data.shape), kind, vars(value))
+
+
+def _rebuild_tensor(raw: np.ndarray, dtype: Any, shape: Any, kind: type, state: Any) -> Any:
+    import torch
+
+    tensor = torch.from_numpy(raw).view(dtype).view(shape)
+    if kind is not torch.Tensor:
+        tensor = tensor.as_subclass(kind)
+    vars(tensor).update(state)
+    return tensor
+
+
+def _local_class(base: type, address: int, name: str, by_value: bytes) -> Any:
+    """A class defined in a function: the very one, if a forked worker inherited it from us."""
+    for known in type.__subclasses__(base):
+        if id(known) == address and known.__qualname__ == name:
+            return known
+    return pickle.loads(by_value)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return _reduce_tensor(value)
+
+
+class _CloudPickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and "<locals>" in value.__qualname__:
+            where = value.__base__, id(value), value.__qualname__
+            return _local_class, (*where, cloudpickle.dumps(value))
+        reduced = _reduce_tensor(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced

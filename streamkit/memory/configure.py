@@ -1,0 +1,53 @@
+"""Changing the settings of a running process."""
+
+import os
+
+from streamkit import settings
+from streamkit.memory import cache, registry
+from streamkit.memory import disk as disk_tier
+from streamkit.memory.ledger import ledger
+from streamkit.units import Size, parse_size
+
+
+def configure(
+    memory: Size | None = None,
+    disk: Size | None = None,
+    home: str | os.PathLike[str] | None = None,
+    *,
+    progress: bool | None = None,
+) -> None:
+    """Set the budgets and the scratch folder. Arguments left out keep their value.
+
+    Sizes are bytes, or text such as ``"2GB"``, ``"512MiB"`` or ``"40%"``. Lowering a budget
+    frees the excess at once.
+
+    Args:
+        memory: RAM for all caches and prefetch together. Default: ``STREAMKIT_MEMORY``, or 40% of
+            the real limit.
+        disk: Space for the disk cache; 0 turns it off. Default: ``STREAMKIT_DISK``, or 25% of the
+            free space.
+        home: The folder for indexes and caches of what is opened from now on. Default:
+            ``STREAMKIT_HOME``, or the user's cache folder.
+        progress: False hides progress bars, as ``STREAMKIT_PROGRESS=0`` does.
+
+    Example::
+
+        sk.configure(memory="2GB", disk="20GB")
+    """
+    for size in (memory, disk):
+        if size is not None:
+            parse_size(size, 0)
+    given = {
+        "memory": memory,
+        "disk": disk,
+        "home": None if home is None else os.path.abspath(os.path.expanduser(home)),
+        "progress": progress,
+    }
+    settings.chosen.update({name: value for name, value in given.items() if value is not None})
+    book = ledger()
+    book.read_settings(disk_tier.budget, force=True)
+    for loader in registry.loaders:
+        loader._fit()
+    cache.fit()
+    if disk is not None:
+        disk_tier.trim(book.disk_budget)

@@ -1,0 +1,63 @@
+"""What IPython keeps alive behind the user's back, and how to let go of it."""
+
+import re
+import sys
+from typing import Any
+
+_RECENT = ("_", "__", "___")
+
+
+def shell() -> Any:
+    """The running IPython shell, or None. It does not import IPython."""
+    get = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get() if get else None
+
+
+def user_variables() -> dict[str, Any]:
+    """The notebook's or script's global variables, without those that IPython made."""
+    ipython = shell()
+    space = dict(ipython.user_ns if ipython else vars(sys.modules["__main__"]))
+    hidden = ipython.user_ns_hidden if ipython else {}
+    return {
+        name: value
+        for name, value in space.items()
+        if not (name in hidden and hidden[name] is value) and not name.startswith("__")
+    }
+
+
+def clear_outputs() -> None:
+    """Forget cell results: ``Out``, ``_``, ``_7`` and their hidden copies.
+
+    IPython's own flush leaves the hidden copies, and overwrites a user's own ``_``.
+    """
+    if (ipython := shell()) is None:
+        return
+    space, hidden, hook = ipython.user_ns, ipython.user_ns_hidden, ipython.displayhook
+    outputs = ipython.history_manager.output_hist
+    for name in [name for name in list(hidden) if re.fullmatch(r"_\d+", name)]:
+        if hidden.pop(name) is space.get(name):
+            space.pop(name, None)
+    for name in _RECENT:
+        # They go back to their starting value together, or IPython stops updating them.
+        if name in space and space[name] is getattr(hook, name, None):
+            space[name] = ""
+        if name in hidden:
+            hidden[name] = ""
+        setattr(hook, name, "")
+    outputs.clear()
+    if ipython.last_execution_result is not None:
+        ipython.last_execution_result.result = None
+    colab = sys.modules.get("google.colab._interactive_table_hint_button")
+    if isinstance(frames := getattr(colab, "_last_noninteractive_df", None), dict):
+        frames.clear()
+
+
+def clear_tracebacks() -> None:
+    """Forget the last error, whose frames hold every local. ``%debug`` no longer works for it."""
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
+    if (ipython := shell()) is None:
+        return
+    ipython.InteractiveTB.tb = None
+    if (result := ipython.last_execution_result) is not None:
+        result.error_in_exec = result.error_before_exec = None

@@ -1,0 +1,42 @@
+"""How lower layers reach upper ones: weak sets that caches, loaders and panels enrol in."""
+
+import collections
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+
+class Roll:
+    """A weak set, in order of enrolment, that any thread can walk while others add to it."""
+
+    def __init__(self) -> None:
+        self._members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def add(self, member: Any) -> None:
+        self._members[id(member)] = member
+
+    def discard(self, member: Any) -> None:
+        self._members.pop(id(member), None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (member for ref in self._members.valuerefs() if (member := ref()) is not None)
+
+
+caches = Roll()
+datasets = Roll()
+loaders = Roll()  # each has `close()`, `_fit()`, `_allowance` and `_meter`
+panels = Roll()  # each has `tick()`
+
+# (time, "fold" or "release", label), for the timeline
+events: collections.deque[tuple[float, str, str]] = collections.deque(maxlen=256)
+
+
+def mark(kind: str, label: str) -> None:
+    events.append((time.time(), kind, label))
+
+
+def tick() -> None:
+    """Give live panels a turn. Loaders call this between batches."""
+    for panel in panels:
+        panel.tick()

@@ -1,0 +1,70 @@
+"""Giving memory back to the operating system, and measuring how much came back."""
+
+import ctypes
+import gc
+import sys
+from dataclasses import dataclass
+
+from streamkit.memory import gpu, ipython, registry
+from streamkit.memory.holders import Holder, find_holders
+from streamkit.memory.usage import process_bytes
+from streamkit.units import format_size
+
+
+@dataclass(frozen=True, repr=False)
+class Released:
+    """The bytes that came back, as measured, and the variables that still hold large objects."""
+
+    ram: int
+    gpu: int
+    holders: list[Holder]
+
+    def __repr__(self) -> str:
+        text = f"Released {format_size(self.ram)} of RAM and {format_size(self.gpu)} of GPU memory."
+        if self.holders:
+            text += f" Still held by: {', '.join(map(str, self.holders[:5]))}."
+        return text
+
+
+def release(cache: bool = True, *, history: bool = True) -> Released:
+    """Free what streamkit, IPython and torch hold. Datasets and loaders keep working.
+
+    Your variables are never deleted. The result has ``ram`` and ``gpu``, the bytes that came back
+    by the system's count, and ``holders``, the variables that still hold large objects, each with
+    ``name``, ``ram`` and ``gpu``.
+
+    Args:
+        cache: Drop decoded samples from RAM. The disk cache stays.
+        history: Clear IPython's cell results (``Out``, ``_``) and the last error's traceback,
+            after which ``%debug`` has nothing to show.
+
+    Example::
+
+        del model
+        print(sk.release())
+    """
+    ram, reserved = process_bytes(), gpu.reserved()
+    for loader in registry.loaders:
+        loader.close()
+    if cache:
+        drop_caches()
+    if history:
+        ipython.clear_outputs()
+        ipython.clear_tracebacks()
+    gc.collect()
+    gpu.empty_caches()
+    trim_heap()
+    ram, reserved = max(0, ram - process_bytes()), max(0, reserved - gpu.reserved())
+    registry.mark("release", format_size(ram + reserved))
+    return Released(ram, reserved, find_holders())
+
+
+def drop_caches() -> None:
+    for cache in registry.caches:
+        cache.shrink()
+
+
+def trim_heap() -> None:
+    """Have glibc return the freed blocks that it keeps. Other allocators have no such call."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -1,0 +1,122 @@
+"""What the operating system says about memory and processors."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import psutil
+
+from streamkit import files
+
+
+class Ram(NamedTuple):
+    limit: int
+    available: int
+
+
+def ram() -> Ram:
+    """The smallest of host RAM and every cgroup limit, and how much more can be allocated."""
+    host = psutil.virtual_memory()
+    limit, available = host.total, host.available
+    for group in _cgroups("memory"):
+        v2 = (group / "memory.max").exists()
+        ceiling = _number(group / ("memory.max" if v2 else "memory.limit_in_bytes"))
+        stat = _table(group / "memory.stat")
+        # In v1 this also covers ancestors that the mount does not show.
+        ceiling = min(ceiling or host.total, stat.get("hierarchical_memory_limit", host.total))
+        if ceiling < host.total:
+            used = _number(group / ("memory.current" if v2 else "memory.usage_in_bytes")) or 0
+            # Page cache gives way under pressure. Shared memory is in neither list.
+            prefix = "" if v2 else "total_"
+            used -= stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
+            limit, available = min(limit, ceiling), min(available, ceiling - used)
+    return Ram(limit, max(0, min(available, limit)))
+
+
+def cpus() -> int:
+    """How many processors this process can keep busy."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    count = count or 1
+    for group in _cgroups("cpu"):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, (group / "cpu.max").read_text().split())
+            count = min(count, math.ceil(quota / period))
+    return count
+
+
+def process_bytes(cache: int) -> int:
+    """RAM held by this process and its children, with no page counted twice.
+
+    Cache pages are resident whether or not anyone maps them, so the caller says how many the
+    system has allocated. PSS would be exact, but costs about 22 ms per GiB to read.
+    """
+    own = _table(files.PROC / "self/status")
+    me = psutil.Process()
+    if "RssAnon:" in own:
+        total = (own["RssAnon:"] + own["RssFile:"]) * 1024 + max(own["RssShmem:"] * 1024, cache)
+    else:
+        total = me.memory_info().rss + cache
+    for child in _children(me):
+        rollup = _table(files.PROC / f"{child.pid}/smaps_rollup")
+        if "Pss_Anon:" in rollup:
+            # What a worker still shares with this process has been counted above.
+            total += min(rollup["Private_Dirty:"], rollup["Pss_Anon:"]) * 1024
+        else:
+            with contextlib.suppress(psutil.Error):
+                total += child.memory_full_info().uss
+    return total
+
+
+def _children(process: psutil.Process) -> Iterator[psutil.Process]:
+    with contextlib.suppress(psutil.Error, OSError):
+        yield from process.children(recursive=True)
+
+
+def _cgroups(controller: str) -> tuple[Path, ...]:
+    return _find_cgroups(files.PROC, controller)
+
+
+@functools.cache
+def _find_cgroups(proc: Path, controller: str) -> tuple[Path, ...]:
+    """The folders of this process's cgroup and of its visible ancestors.
+
+    They are found by matching mount roots: Colab mounts the kernel's group outside
+    /sys/fs/cgroup, with ".." in both its path and its root.
+    """
+    try:
+        memberships = [
+            line.split(":", 2) for line in (proc / "self/cgroup").read_text().splitlines()
+        ]
+    except OSError:
+        return ()
+    found = []
+    for mount in files.mounts():
+        for _, controllers, path in memberships:
+            v1 = controller in controllers.split(",") and controller in mount.options.split(",")
+            matches = (mount.type == "cgroup" and v1) or (
+                mount.type == "cgroup2" and not controllers
+            )
+            if matches and PurePosixPath(path).is_relative_to(mount.root):
+                below = PurePosixPath(path).relative_to(mount.root)
+                if ".." not in below.parts:
+                    found += [Path(mount.point, part) for part in (below, *below.parents)]
+    return tuple(found)
+
+
+def _number(path: Path) -> int | None:
+    try:
+        return int(path.read_text())
+    except (OSError, ValueError):  # "max" means no limit
+        return None
+
+
+def _table(path: Path) -> dict[str, int]:
+    try:
+        rows = [line.split() for line in path.read_text(errors="replace").splitlines()]
+    except OSError:
+        return {}
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

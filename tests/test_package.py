@@ -1,0 +1,50 @@
+import re
+
+import pytest
+
+import streamkit as sk
+from streamkit.cli import main
+from streamkit.units import parse_size
+from tests.data import class_images, write_zip
+from tests.kernels import run_script
+
+
+def test_importing_has_no_side_effects(home):
+    code = """
+        import json, sys, threading, streamkit
+        print(json.dumps([threading.active_count(), {"torch", "numpy"} & set(sys.modules) or 0]))
+    """
+    assert run_script(code) == [1, 0]
+    assert not list(home.iterdir())
+
+
+@pytest.mark.parametrize("name", sk.__all__)
+def test_public_names_have_an_example(name):
+    assert "Example" in getattr(sk, name).__doc__
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("2GB", 2 * 10**9), ("512MiB", 2**29), ("1.5 kb", 1500), ("40%", 400), (1e6, 10**6), (0, 0)],
+)
+def test_sizes(text, size):
+    assert parse_size(text, 1000) == size
+
+
+@pytest.mark.parametrize("text", ["", "lots", "-1", "120%", 0.5, True, -3, "2 GiBs"])
+def test_bad_sizes(text):
+    with pytest.raises(ValueError, match="512MiB"):
+        sk.configure(memory=text)
+
+
+def test_demo_reports_five_folds(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("streamkit.demo._SAMPLES_PER_FOLD", 100)
+    assert main(["demo", str(write_zip(tmp_path / "a.zip", class_images(60)))]) == 0
+    out = capsys.readouterr().out
+    assert len(re.findall(r"^ +\d +[\d.]+% +[\d,]+ +[\d.]+% +[\d.]+ [MG]iB$", out, re.M)) == 5
+    assert "Decoded 60 images" in out
+
+
+def test_the_command_reports_an_error_in_one_line(tmp_path, capsys):
+    assert main(["demo", str(tmp_path / "nope.zip")]) == 1
+    assert re.fullmatch(r"streamkit: .*nope\.zip.*\n", capsys.readouterr().err)

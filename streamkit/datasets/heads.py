@@ -52,11 +52,12 @@ class Heads:
         cache = self.cache
         fresh: list[Entry] = []
         size, seconds = 0, 0.0
+        on_disk = cache is not None and cache.has_disk()
         if cache:
             cache.touch(len(slots))
         for position, slot in enumerate(slots, 1):
             result: np.ndarray | Exception
-            if found := cache and cache.get(slot):
+            if found := cache and cache.get(slot, on_disk):
                 result = found[0].reshape(_shape(found[1]))
             else:
                 start = time.perf_counter()

@@ -171,6 +171,9 @@ class ImageDataset(BaseDataset):
         each = [None] * len(rows) if seeds is None else seeds.tolist()
         images, labels = {}, {}
         for position, planes in self._planes(heads, rows.tolist()):
+            if not plan.middle and self.target_transform is None:
+                images[position], labels[position] = planes, self._target(rows[position])
+                continue
             try:
                 with self._drawing(plan, each[position], plan.draws_in_middle):
                     image = run(plan.middle, plan.restore(planes)) if plan.middle else planes

@@ -12,6 +12,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 
 from streamkit.datasets import steps
+from streamkit.datasets.direct import direct
 from streamkit.datasets.tail import Form, Tail, compile_tail, form_after
 from streamkit.decode.image import from_planes, to_planes
 
@@ -45,7 +46,9 @@ class Plan:
         self.user_steps = [step for step in self.middle if not steps.is_recognised(step)]
         self.draws_in_middle = not all(map(steps.is_deterministic, self.middle))
         self.form: Form = "pil"
-        for step in head:
+        self._head_calls = []
+        for step in self.head:
+            self._head_calls.append(direct(step) if self.form == "pil" else step)
             self.form = form_after(step, self.form)
         self._tails: dict[tuple[Form, int], Tail | None] = {}
 
@@ -60,7 +63,9 @@ class Plan:
         )
 
     def run_head(self, image: Image.Image) -> np.ndarray:
-        planes = as_planes(run(self.head, image))
+        for step in self._head_calls:
+            image = step(image)
+        planes = as_planes(image)
         assert planes is not None
         return planes[0]
 

@@ -8,6 +8,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from streamkit.decode import jpeg
 from streamkit.errors import SampleError, StreamkitError
 
 EXTENSIONS = (
@@ -35,6 +36,12 @@ class ImageOptions(NamedTuple):
 
 def decode_image(data: bytes, name: str, options: ImageOptions) -> Image.Image:
     """An upright RGB image. With `options.size`, its central square at that size."""
+    size = jpeg.plain_size(data, options.exif)
+    if size and size[0] * size[1] <= (Image.MAX_IMAGE_PIXELS or 1 << 32):
+        most = min(size) // options.size if options.size else 1
+        shrink = next(n for n in (8, 4, 2, 1) if n <= most or n == 1)
+        if plain := jpeg.decode_plain(data, size, shrink):
+            return _central_square(plain, *size, shrink, options.size) if options.size else plain
     with _blaming(name, data):
         image: Image.Image = Image.open(io.BytesIO(data))
         width, height = image.size
@@ -59,10 +66,9 @@ def image_area(file: BinaryIO, name: str) -> int:
 
 
 def to_planes(image: Image.Image) -> np.ndarray:
-    """An RGB or grey image as a read-only channels-first array."""
-    bands = image.getbands()
-    planes = b"".join([image.tobytes("raw", band) for band in bands])
-    return np.frombuffer(planes, np.uint8).reshape(len(bands), image.height, image.width)
+    """An RGB or grey image as a channels-first array."""
+    pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
+    return np.ascontiguousarray(pixels.transpose(2, 0, 1))
 
 
 def from_planes(planes: np.ndarray) -> Image.Image:

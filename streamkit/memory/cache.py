@@ -62,10 +62,14 @@ class Cache:
         if self._row is not None:
             self._ledger.touch(self._row, samples)
 
-    def get(self, slot: int) -> tuple[np.ndarray, int] | None:
-        """A private copy of an entry's bytes, and its tag."""
+    def has_disk(self) -> bool:
+        """Whether anything was spilled. It asks the system, so ask once for a batch."""
+        return bool(self._ledger.disk_budget) and self.disk.exists()
+
+    def get(self, slot: int, on_disk: bool) -> tuple[np.ndarray, int] | None:
+        """A private copy of an entry's bytes, and its tag. `on_disk` is from `has_disk`."""
         found = self.ram.get(slot)
-        if found is None and self._ledger.disk_budget:
+        if found is None and on_disk:
             found = self.disk.get(slot)
             if found is not None and self._room() >= len(found[0]):
                 self._put_in_ram([Entry(slot, [found[0].data], found[1])])

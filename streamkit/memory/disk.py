@@ -97,9 +97,8 @@ class DiskCache:
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_store": None}
 
-    def has(self, slots: np.ndarray) -> np.ndarray:
-        store = self._open()
-        return store.has(slots) if store else np.zeros(len(slots), bool)
+    def exists(self) -> bool:
+        return self._open() is not None
 
     def get(self, slot: int) -> tuple[np.ndarray, int] | None:
         if (store := self._open()) is None:

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+OLD = $(VENV)-old-stack
+SITE = 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: demo test lint
 
@@ -15,11 +17,19 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@
 
+# Colab's notebook packages, in front of everything else in the main environment.
+$(OLD)/.done: tests/old-stack.txt | $(VENV)/.dev
+	$(BIN)/python -m venv --clear $(OLD)
+	$(OLD)/bin/pip install -q -r tests/old-stack.txt
+	echo "import site; site.addsitedir('$$($(BIN)/python -c $(SITE))')" \
+		> "$$($(OLD)/bin/python -c $(SITE))/main.pth"
+	touch $@
+
 demo: $(VENV)/.base
 	$(BIN)/streamkit demo $(ARCHIVE)
 
-test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+test: $(VENV)/.dev $(OLD)/.done
+	STREAMKIT_OLD_STACK=$(OLD)/bin/python $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

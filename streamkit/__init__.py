@@ -18,10 +18,16 @@ from streamkit.errors import (
 )
 
 if TYPE_CHECKING:
+    from streamkit.datasets.cached import CachedDataset
+    from streamkit.datasets.fields import Field
     from streamkit.datasets.folds import Fold, folds
     from streamkit.datasets.image import ImageDataset
+    from streamkit.datasets.pack import pack
+    from streamkit.datasets.stream import StreamDataset
     from streamkit.loading.loader import Loader
     from streamkit.memory.configure import configure
+    from streamkit.memory.guard import guard
+    from streamkit.memory.hook import EmptyCacheHook
     from streamkit.memory.release import release
     from streamkit.memory.usage import usage
     from streamkit.sources.locate import open
@@ -30,7 +36,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "CachedDataset",
     "DownloadError",
+    "EmptyCacheHook",
+    "Field",
     "Fold",
     "ImageDataset",
     "LabelError",
@@ -40,22 +49,31 @@ __all__ = [
     "Source",
     "SourceError",
     "StorageError",
+    "StreamDataset",
     "StreamkitError",
     "configure",
     "folds",
+    "guard",
     "open",
+    "pack",
     "release",
     "usage",
 ]
 
 _MODULES = {
+    "CachedDataset": "datasets.cached",
+    "EmptyCacheHook": "memory.hook",
+    "Field": "datasets.fields",
     "Fold": "datasets.folds",
     "ImageDataset": "datasets.image",
     "Loader": "loading.loader",
     "Source": "sources.source",
+    "StreamDataset": "datasets.stream",
     "configure": "memory.configure",
     "folds": "datasets.folds",
+    "guard": "memory.guard",
     "open": "sources.locate",
+    "pack": "datasets.pack",
     "release": "memory.release",
     "usage": "memory.usage",
 }

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 
 import streamkit as sk
+from streamkit import settings
+from streamkit.units import format_size
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,6 +17,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     demo = commands.add_parser("demo", help="cross-validate a small CNN on an archive")
     demo.add_argument("archive", nargs="?", help="class folders of images (default: synthetic)")
     demo.set_defaults(run=_demo)
+
+    cache = commands.add_parser("cache", help="list or clear what streamkit keeps on disk")
+    cache.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
+    cache.set_defaults(run=_cache)
 
     args = parser.parse_args(argv)
     try:
@@ -30,3 +36,27 @@ def _demo(args: argparse.Namespace) -> None:
     from streamkit import demo
 
     demo.run(args.archive)
+
+
+def _cache(args: argparse.Namespace) -> None:
+    from streamkit.memory import disk
+
+    root = disk.folder()
+    kept = [(file.size, file.label) for file in disk.listing(root)]
+    for kind in ("index", "unpacked"):
+        folder = settings.scratch(kind)
+        paths = [path for path in folder.iterdir() if path.suffix != ".lock"] if folder else []
+        if paths:
+            kept.append((sum(path.stat().st_size for path in paths), f"({kind})"))
+        if args.action == "clear":
+            for path in paths:
+                path.unlink(missing_ok=True)
+    total = format_size(sum(size for size, _ in kept))
+    if args.action == "clear":
+        disk.trim(0)
+        print(f"Cleared {total}.")
+        return
+    for size, label in kept:
+        print(f"{format_size(size):>10}  {label}")
+    where = root.parent if root else settings.home()
+    print(f"{total:>10}  in {where}; the cache's budget is {format_size(disk.budget())}")

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,3 +31,13 @@ def corpus():
 def small_zip(tmp_path):
     """30 PNGs of 40x30 in three class folders."""
     return write_zip(tmp_path / "small.zip", class_images())
+
+
+@pytest.fixture(scope="session", params=["current", "colab"])
+def kernel_python(request):
+    """An interpreter with this environment's notebook stack, or with Colab's."""
+    if request.param == "current":
+        return Path(sys.executable)
+    if not os.environ.get("STREAMKIT_OLD_STACK"):
+        pytest.skip("STREAMKIT_OLD_STACK is not set; `make test` sets it")
+    return Path(os.environ["STREAMKIT_OLD_STACK"]).absolute()

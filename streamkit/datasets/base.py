@@ -53,6 +53,8 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
         count = len(catalog.keys)
         self._name, self._catalog, self._rows = name, catalog, np.arange(count)
         self._tally = Tally(count)
+        # For each transform, what loaders found a sample to weigh. Views share it.
+        self._weights: dict[int, tuple[int, int]] = {}
         self._skips = on_error == "skip"
         self._max_skipped = max(100, count // 100) if max_skipped is None else max_skipped
         self._cached, self._cap = bool(cache), None

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from PIL import Image
-from torchvision import transforms as v1
-from torchvision.transforms import v2
+
+from streamkit.datasets import steps
 
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 
 def direct(step: Any) -> Callable[[Image.Image], Any]:
     """A faster equivalent of `step` for PIL images, or the step itself."""
-    if type(step) in (v1.CenterCrop, v2.CenterCrop):
-        return functools.partial(_center_crop, step, *map(int, step.size))
-    if type(step) in (v1.Resize, v2.Resize) and step.max_size is None:
+    if steps.kind(step) == "CenterCrop":
+        return functools.partial(_center_crop, step, int(step.size[0]), int(step.size[1]))
+    if steps.kind(step) == "Resize" and step.max_size is None:
         name = getattr(step.interpolation, "value", step.interpolation)
         size = (step.size,) if isinstance(step.size, int) else tuple(step.size)
         if name in _FILTERS:

@@ -4,17 +4,14 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
-import PIL
 import torchvision
 
 from streamkit.datasets.plan import Plan
-from streamkit.decode.image import ImageOptions, decode_image
+from streamkit.decode.image import DECODERS, ImageOptions, decode_image
 from streamkit.memory.cache import Cache, Cap, Spec, open_cache
 from streamkit.memory.store import Entry
 from streamkit.sources.source import Source
 
-# Raise this when a file decodes to other pixels than before, so that disk entries go stale.
-_DECODER = 1
 # New entries are stored together, to take the lock less often.
 _FLUSH_BYTES = 1 << 20
 _SIDE_BITS = 28
@@ -27,7 +24,7 @@ class Heads:
         self, source: Source, options: ImageOptions, plan: Plan, cached: bool, cap: Cap | None
     ) -> None:
         self.source, self.options, self.plan = source, options, plan
-        versions = _DECODER, PIL.__version__, torchvision.__version__
+        versions = DECODERS, torchvision.__version__
         key = f"image {versions} {source._identity} {options} {plan.key}"
         spec = Spec(key, len(source), source._location, cap)
         self.cache: Cache | None = open_cache(spec) if cached else None
@@ -58,7 +55,7 @@ class Heads:
         for position, slot in enumerate(slots, 1):
             result: np.ndarray | Exception
             if found := cache and cache.get(slot, on_disk):
-                result = found[0].reshape(_shape(found[1]))
+                result = np.frombuffer(found.parts[0], np.uint8).reshape(_shape(found.tag))
             else:
                 start = time.perf_counter()
                 try:

@@ -3,7 +3,6 @@
 import contextlib
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,22 +16,12 @@ from streamkit.datasets.heads import Heads
 from streamkit.datasets.labels import Catalog, Classes, encode
 from streamkit.datasets.plan import Plan, as_planes, run
 from streamkit.datasets.randomness import PrivateDraws, seed_globals, uniforms
-from streamkit.datasets.tail import Pixels, Tail
+from streamkit.datasets.tail import PixelBatch, Pixels, Tail
 from streamkit.decode.image import ImageOptions, decode_image
 from streamkit.errors import LabelError
 from streamkit.sources import locate
 from streamkit.sources.source import Source
 from streamkit.units import Size
-
-
-@dataclass
-class PixelBatch:
-    """8-bit images that still need their tail, which the loader runs where it is cheapest."""
-
-    pixels: Pixels
-    tail: Tail
-    flips: np.ndarray | None
-    labels: Any  # a tensor, or a list that is not yet collated
 
 
 class ImageDataset(BaseDataset):
@@ -169,7 +158,8 @@ class ImageDataset(BaseDataset):
                 self._tally.count(len(rows), 0)
                 return self._for_tail(cached, tail, rows, seeds, None)
         each = [None] * len(rows) if seeds is None else seeds.tolist()
-        images, labels = {}, {}
+        images: dict[int, Any] = {}
+        labels = {}
         for position, planes in self._planes(heads, rows.tolist()):
             if not plan.middle and self.target_transform is None:
                 images[position], labels[position] = planes, self._target(rows[position])

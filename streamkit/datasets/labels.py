@@ -29,6 +29,10 @@ class Catalog:
     def __post_init__(self) -> None:
         self.targets.flags.writeable = False
 
+    def take(self, rows: np.ndarray) -> "Catalog":
+        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        return Catalog(self.keys.take(rows), self.targets[rows], self.classes, columns)
+
     @classmethod
     def unlabelled(cls, keys: Names, classes: Classes | None = None) -> "Catalog":
         return cls(keys, np.full(len(keys), UNLABELLED), class_list(classes) or [])

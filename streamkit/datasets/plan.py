@@ -32,14 +32,19 @@ class Plan:
                 raise TypeError(f"{step.__name__} is a class. Write {step.__name__}().")
         self._transform = transform
         self._written = [
-            (step, steps.arguments(step) if steps.is_cacheable(step) or _batchable(step) else {})
+            (
+                step,
+                steps.arguments(step)
+                if steps.is_cacheable(step) or steps.is_batchable(step)
+                else {},
+            )
             for step in written
         ]
         head = list(itertools.takewhile(steps.is_cacheable, written))
-        while head and type(head[-1]) in steps.CONVERSIONS:
+        while head and steps.kind(head[-1]) in steps.CONVERSIONS:
             head.pop()  # so that pipelines that differ only in these share a cache
         rest = written[len(head) :]
-        split = len(rest) - len(list(itertools.takewhile(_batchable, reversed(rest))))
+        split = len(rest) - len(list(itertools.takewhile(steps.is_batchable, reversed(rest))))
         # Copied, so that editing a step cannot put other pixels under this plan's key.
         self.head, self.middle, self.tail = copy.deepcopy(head), rest[:split], rest[split:]
         self.key = repr([steps.signature(step) for step in head])
@@ -98,7 +103,7 @@ class Plan:
 def run(part: Sequence[Any], image: Any) -> Any:
     """Run steps as written. An albumentations pipeline gets and gives an array."""
     for step in part:
-        if steps.is_albumentations(step):
+        if steps.is_from("albumentations", step):
             image = step(image=np.array(image))["image"]
         else:
             image = step(image)
@@ -115,10 +120,6 @@ def as_planes(image: Any) -> tuple[np.ndarray, Form] | None:
             form: Form = "tensor" if type(image) is torch.Tensor else "image"
             return np.ascontiguousarray(tensor.numpy()), form
     return None
-
-
-def _batchable(step: Any) -> bool:
-    return type(step) in steps.BATCHABLE
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -1,15 +1,21 @@
 """A labelled grid of samples."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from streamkit.datasets.labels import UNLABELLED, Catalog
 from streamkit.errors import SampleError
 
 _TILE, _CAPTION, _GAP, _MOST_COLUMNS = 144, 34, 6, 6
+_TINTS = np.array(
+    [(0, 158, 115), (255, 60, 60), (0, 114, 255), (255, 200, 0), (204, 0, 204), (0, 220, 220)],
+    np.uint8,
+)
 
 
 def grid(rows: list[int], picture: Callable[[int], Image.Image], catalog: Catalog) -> Image.Image:
@@ -31,6 +37,56 @@ def grid(rows: list[int], picture: Callable[[int], Image.Image], catalog: Catalo
         _write(draw, x, y + _TILE + 2, _label(catalog, row), 13, "#111111")
         _write(draw, x, y + _TILE + 19, catalog.keys[row], 10, "#666666")
     return sheet
+
+
+def picture(sample: Any) -> Image.Image:
+    """The first image or array in a sample, under its masks. A volume shows its middle slice."""
+    from torchvision import tv_tensors
+
+    arrays = list(_arrays(sample))
+    masks = [array for array in arrays if isinstance(array, tv_tensors.Mask)]
+    shown = next((a for a in arrays if not isinstance(a, tv_tensors.Mask)), None)
+    if shown is None and not masks:
+        return Image.new("RGB", (_TILE, _TILE), "#eef0f3")
+    pixels = _pixels(torch.zeros(masks[0].shape) if shown is None else shown)
+    for mask in masks:
+        index = np.asarray(mask).squeeze()
+        if index.shape == pixels.shape[:2]:
+            tint = _TINTS[index.astype(np.int64) % len(_TINTS)]
+            pixels = np.where(index[..., None] > 0, pixels // 2 + tint // 2, pixels)
+    return Image.fromarray(pixels)
+
+
+def _arrays(value: Any) -> Iterator[Any]:
+    if isinstance(value, Image.Image):
+        yield np.asarray(value.convert("RGB"))
+    elif isinstance(value, np.ndarray | torch.Tensor):
+        if math.prod(value.shape) > 1:
+            yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _arrays(item)
+
+
+def _pixels(value: Any) -> np.ndarray:
+    """Any array as 8-bit RGB: long thin ones as a waveform, and other types stretched to fit."""
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        value = value if value.dtype is torch.uint8 else value.float()
+    array = np.asarray(value).squeeze()
+    if array.ndim == 1 or (array.ndim == 2 and len(array) <= 8 and array.shape[1] > 256):
+        pieces = np.array_split(np.abs(np.atleast_2d(array)[0]), _TILE)
+        peaks = np.array([piece.max(initial=0) for piece in pieces], float)
+        array = np.abs(np.linspace(-1, 1, _TILE))[:, None] > peaks / (peaks.max() or 1)
+    if array.ndim == 3 and len(array) == 3:
+        array = array.transpose(1, 2, 0)
+    while array.ndim > 2 and array.shape[2:] != (3,):
+        axis = int(np.argmin(array.shape))
+        array = array.take(array.shape[axis] // 2, axis)
+    if array.dtype != np.uint8:
+        array = np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0)
+        array = ((array - array.min()) * (255 / (np.ptp(array) or 1))).astype(np.uint8)
+    return array if array.ndim == 3 else np.stack([array] * 3, axis=-1)
 
 
 def _label(catalog: Catalog, row: int) -> str:

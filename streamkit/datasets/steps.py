@@ -1,70 +1,75 @@
 """What is known about each torchvision transform.
 
-Steps are recognised by exact type: a subclass may do anything.
+Steps are recognised by exact type, since a subclass may do anything, but through its name:
+importing torchvision costs seconds and 150 MB, which data without images should not pay.
 """
 
 import copy
 from typing import Any
 
 import torch
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 
-
-def _both(names: str) -> frozenset[type]:
-    """The classes of these names in v1 and v2, where this torchvision has them."""
-    return frozenset(
-        getattr(m, name) for m in (v1, v2) for name in names.split() if hasattr(m, name)
-    )
-
-
-SEQUENCES = _both("Compose") | {torch.nn.Sequential}
 # These change an image's type and none of its values.
-CONVERSIONS = _both("PILToTensor ToImage ToPureTensor")
-FLIPS = _both("RandomHorizontalFlip RandomVerticalFlip")
-TO_FLOAT = _both("ToTensor ToDtype ConvertImageDtype")
-BATCHABLE = CONVERSIONS | FLIPS | TO_FLOAT | _both("Normalize")
+CONVERSIONS = {"PILToTensor", "ToImage", "ToPureTensor"}
+FLIPS = {"RandomHorizontalFlip", "RandomVerticalFlip"}
+BATCHABLE = CONVERSIONS | FLIPS | {"ToTensor", "ToDtype", "ConvertImageDtype", "Normalize"}
 
-_CACHEABLE = CONVERSIONS | _both("Resize CenterCrop Pad Grayscale RGB Identity")
-_DETERMINISTIC = _CACHEABLE | (BATCHABLE - FLIPS) | _both("ToPILImage FiveCrop TenCrop")
+_CACHEABLE = CONVERSIONS | {"Resize", "CenterCrop", "Pad", "Grayscale", "RGB", "Identity"}
+_DETERMINISTIC = _CACHEABLE | (BATCHABLE - FLIPS) | {"ToPILImage", "FiveCrop", "TenCrop"}
 # These draw only from torch, by the calls that `PrivateDraws` redirects.
-RANDOM = FLIPS | _both(
-    """AugMix AutoAugment ColorJitter ElasticTransform GaussianBlur RandAugment
-    RandomAdjustSharpness RandomAffine RandomAutocontrast RandomChannelPermutation RandomCrop
-    RandomEqualize RandomErasing RandomGrayscale RandomInvert RandomPerspective
-    RandomPhotometricDistort RandomPosterize RandomResize RandomResizedCrop RandomRotation
-    RandomShortestSize RandomSolarize RandomZoomOut ScaleJitter TrivialAugmentWide"""
-)
-# v1's RandomChoice and RandomOrder draw from Python's generator, so they count as user code.
-_CONTAINERS = SEQUENCES | _both("RandomApply") | {v2.RandomChoice, v2.RandomOrder}
+RANDOM = FLIPS | {
+    *("AugMix", "AutoAugment", "ColorJitter", "ElasticTransform", "GaussianBlur", "RandAugment"),
+    *("RandomAdjustSharpness", "RandomAffine", "RandomAutocontrast", "RandomChannelPermutation"),
+    *("RandomCrop", "RandomEqualize", "RandomErasing", "RandomGrayscale", "RandomInvert"),
+    *("RandomPerspective", "RandomPhotometricDistort", "RandomPosterize", "RandomResize"),
+    *("RandomResizedCrop", "RandomRotation", "RandomShortestSize", "RandomSolarize"),
+    *("RandomZoomOut", "ScaleJitter", "TrivialAugmentWide"),
+}
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 
 
+def kind(step: Any) -> str:
+    """The name of a step's class if it is torchvision's own, and otherwise ""."""
+    cls = type(step)
+    return cls.__name__ if cls.__module__.startswith("torchvision.transforms.") else ""
+
+
+def is_v2(step: Any) -> bool:
+    return type(step).__module__.startswith("torchvision.transforms.v2.")
+
+
 def flatten(transform: Any) -> list[Any]:
     """The steps of a transform, with nested ``Compose`` opened up."""
-    if type(transform) not in SEQUENCES:
+    if not _is_sequence(transform):
         return [transform]
     return [step for child in _children(transform) for step in flatten(child)]
 
 
 def is_recognised(step: Any) -> bool:
-    if type(step) in _CONTAINERS:
+    # v1's RandomChoice and RandomOrder draw from Python's generator, so they count as user code.
+    chooses = kind(step) in ("RandomChoice", "RandomOrder") and is_v2(step)
+    if _is_sequence(step) or chooses or kind(step) == "RandomApply":
         return all(is_recognised(child) for child in _children(step))
-    return type(step) in _DETERMINISTIC or type(step) in RANDOM
+    return is_deterministic(step) or kind(step) in RANDOM
 
 
 def is_deterministic(step: Any) -> bool:
-    return type(step) in _DETERMINISTIC
+    return kind(step) in _DETERMINISTIC
+
+
+def is_batchable(step: Any) -> bool:
+    return kind(step) in BATCHABLE
 
 
 def is_cacheable(step: Any) -> bool:
     """Whether a step is deterministic and keeps 8-bit pixels."""
-    return type(step) in _CACHEABLE or (type(step) is v2.ToDtype and step.dtype is torch.uint8)
+    return kind(step) in _CACHEABLE or (kind(step) == "ToDtype" and step.dtype is torch.uint8)
 
 
-def is_albumentations(step: Any) -> bool:
-    return any(kind.__module__.startswith("albumentations.") for kind in type(step).__mro__)
+def is_from(library: str, value: Any) -> bool:
+    """Whether `value` is of a class of `library`, or of a subclass."""
+    return any(cls.__module__.startswith(f"{library}.") for cls in type(value).__mro__)
 
 
 def arguments(step: Any) -> dict[str, Any]:
@@ -86,3 +91,7 @@ def describe(step: Any) -> str:
 
 def _children(step: Any) -> list[Any]:
     return list(step if type(step) is torch.nn.Sequential else step.transforms)
+
+
+def _is_sequence(step: Any) -> bool:
+    return kind(step) == "Compose" or type(step) is torch.nn.Sequential

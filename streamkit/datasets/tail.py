@@ -7,8 +7,6 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 
 from streamkit.datasets import steps
 
@@ -61,25 +59,35 @@ class Tail:
         return out
 
 
+@dataclass
+class PixelBatch:
+    """8-bit images that still need their tail, which the loader runs where it is cheapest."""
+
+    pixels: Pixels
+    tail: Tail
+    flips: np.ndarray | None
+    labels: Any  # a tensor, or a list that is not yet collated
+
+
 def compile_tail(tail: Sequence[Any], form: Form, channels: int) -> Tail | None:
     """Fold steps into one `Tail`. None if they would fail, or give no tensor."""
     result = Tail(form)
     scale: np.ndarray | None = None
     shift = np.zeros(channels)
     for step in tail:
-        kind = type(step)
+        kind = steps.kind(step)
         if kind in steps.FLIPS:
-            result.flips.append(("Vertical" in kind.__name__, step.p))
+            result.flips.append(("Vertical" in kind, step.p))
         elif kind in steps.CONVERSIONS:
-            if kind is v1.PILToTensor and result.form != "pil":
+            if kind == "PILToTensor" and not steps.is_v2(step) and result.form != "pil":
                 return None
-        elif kind in (v1.ToTensor, v2.ToTensor):
+        elif kind == "ToTensor":
             if result.form != "pil":
                 return None
             scale, result.form = np.full(channels, 1 / 255), "tensor"
         elif result.form == "pil":
             return None
-        elif kind in steps.TO_FLOAT:
+        elif kind != "Normalize":
             if step.dtype is not torch.float32:
                 return None
             if scale is None:
@@ -100,12 +108,12 @@ def compile_tail(tail: Sequence[Any], form: Form, channels: int) -> Tail | None:
 
 def form_after(step: Any, form: Form) -> Form:
     """How the image is held after a cacheable or batchable step."""
-    kind = type(step)
-    if kind is v2.ToImage:
+    kind = steps.kind(step)
+    if kind == "ToImage":
         return "image"
     if form == "pil":
-        return "tensor" if kind in (v1.PILToTensor, v2.PILToTensor) else form
-    return "tensor" if kind is v2.ToPureTensor or ".v2." not in kind.__module__ else form
+        return "tensor" if kind == "PILToTensor" else form
+    return "tensor" if kind == "ToPureTensor" or not steps.is_v2(step) else form
 
 
 def flip(images: np.ndarray, flips: np.ndarray) -> np.ndarray:

@@ -6,16 +6,23 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import PIL
 from PIL import Image, UnidentifiedImageError
 
 from streamkit.decode import jpeg
 from streamkit.errors import SampleError, StreamkitError
+from streamkit.memory.pressure import require
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp"),  # torchvision's
     *(".gif", ".avif", ".avifs", ".jfif", ".jpe", ".mpo", ".apng", ".pbm", ".jp2"),
 )
 
+# Part of cache keys. Raise the number when a file decodes to other values than before.
+DECODERS = (1, PIL.__version__)
+
+# Pillow's four bytes, and the two copies made on the way to planes.
+_BYTES_PER_PIXEL = 10
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -40,6 +47,7 @@ def decode_image(data: bytes, name: str, options: ImageOptions) -> Image.Image:
     if size and size[0] * size[1] <= (Image.MAX_IMAGE_PIXELS or 1 << 32):
         most = min(size) // options.size if options.size else 1
         shrink = next(n for n in (8, 4, 2, 1) if n <= most or n == 1)
+        require(size[0] * size[1] * _BYTES_PER_PIXEL // shrink**2, name)
         if plain := jpeg.decode_plain(data, size, shrink):
             return _central_square(plain, *size, shrink, options.size) if options.size else plain
     with _blaming(name, data):
@@ -47,6 +55,7 @@ def decode_image(data: bytes, name: str, options: ImageOptions) -> Image.Image:
         width, height = image.size
         reduced = image.draft(None, (options.size, options.size)) if options.size else None
         scale = width / reduced[1][2] if reduced else 1
+        require(image.width * image.height * _BYTES_PER_PIXEL, name)
         image.load()
         if not reduced:
             width, height = image.size  # Pillow turns a TIFF as it loads it

@@ -7,8 +7,8 @@ import numpy as np
 from torch.utils.data import Subset
 
 from streamkit.datasets.base import BaseDataset, with_sample_name
-from streamkit.datasets.image import ImageDataset, PixelBatch
 from streamkit.datasets.randomness import seed_globals
+from streamkit.datasets.tail import PixelBatch
 from streamkit.loading.collate import collate
 from streamkit.loading.schedule import Job
 
@@ -31,6 +31,17 @@ class Maker:
         self.dataset, self._collate_fn = dataset, collate_fn
         self.ours = _is_ours(dataset)
 
+    @property
+    def weight(self) -> tuple[int, int]:
+        """A sample's bytes, and the bytes used in making it, if an earlier loader found out."""
+        weights = self.dataset._weights if self.ours else {}
+        return weights.get(id(getattr(self.dataset, "transform", None)), (0, 0))
+
+    @weight.setter
+    def weight(self, sizes: tuple[int, int]) -> None:
+        if self.ours:
+            self.dataset._weights[id(self.dataset.transform)] = sizes
+
     def has_user_code(self) -> bool:
         return not self.ours or bool(self.dataset._user_code()) or self._collate_fn is not None
 
@@ -41,7 +52,7 @@ class Maker:
             samples = dict(enumerate(map(self._foreign, job.indices.tolist(), job.seeds.tolist())))
             return self._collated(samples, job, lambda at: f"sample {job.indices[at]}")
         rows = dataset._rows[job.indices]
-        if isinstance(dataset, ImageDataset) and self._collate_fn is None:
+        if hasattr(dataset, "_pixel_batch") and self._collate_fn is None:
             made = dataset._pixel_batch(rows, job.seeds)
             if isinstance(made, PixelBatch):
                 if isinstance(made.labels, list):

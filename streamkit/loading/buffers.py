@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from streamkit.memory.pressure import require
+
 # Below this the C allocator reuses memory well enough.
 _SMALLEST = 256 << 10
 _HUGE_PAGE = 2 << 20
@@ -20,10 +22,6 @@ class Buffers:
     def __init__(self) -> None:
         self._free: list[mmap.mmap] = []
         self.keep = 0  # how many free buffers may wait here
-
-    @property
-    def idle_bytes(self) -> int:
-        return sum(map(len, list(self._free)))
 
     def allocate(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -38,6 +36,7 @@ class Buffers:
                     self._free.append(buffer)
                 buffer = None
         if buffer is None:
+            require(size, f"A batch of shape {shape}")
             buffer = _anonymous(size)
         # Every view and tensor made from this array keeps it alive, and only it.
         array = np.ndarray(shape, dtype, buffer)

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from streamkit.datasets.image import PixelBatch
 from streamkit.datasets.randomness import globals_kept
+from streamkit.datasets.tail import PixelBatch
 from streamkit.loading.batches import Made, Maker
 from streamkit.loading.buffers import Buffers
 from streamkit.loading.prefetch import Allowance, Crew, Ready
@@ -54,7 +54,8 @@ class Engine:
                 self._crew.submit(self._allowance.depth())
                 ready = self._crew.take()
             self._taken += 1
-            self._allowance.observe(ready)
+            if self._allowance.observe(ready.size, ready.scratch):
+                self._maker.weight = ready.size // ready.samples, ready.scratch // ready.samples
             if self._crew:
                 self._crew.submit(self._allowance.depth())
             return ready
@@ -75,6 +76,8 @@ class Engine:
 
     def _start(self) -> None:
         self._started = True
+        samples = len(self._jobs[self._taken].indices)
+        self._allowance.observe(*(samples * size for size in self._maker.weight))
         self._allowance.start(self._count)
         makers: Sequence[Callable[[Job], Made]] = [self._maker] * self._count
         if self._user_code and self._count:

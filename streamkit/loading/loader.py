@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from streamkit import progress as bars
+from streamkit.datasets.cached import require_map_style
 from streamkit.loading.batches import Maker
 from streamkit.loading.collate import map_tensors
 from streamkit.loading.engine import Engine
@@ -59,12 +60,7 @@ class Loader:
         progress: bool = False,
         multiprocessing_context: Any = None,
     ) -> None:
-        mapped = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-        if not mapped or isinstance(dataset, str | torch.utils.data.IterableDataset):
-            raise TypeError(
-                f"sk.Loader needs a dataset with a length and an index, not {dataset!r}. "
-                "For a path, pass sk.ImageDataset(path)."
-            )
+        require_map_style(dataset, "sk.Loader")
         if num_workers == "auto":
             num_workers = min(system.cpus(), _MOST_WORKERS)
         if shuffle and sampler is not None:

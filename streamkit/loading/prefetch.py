@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from streamkit.loading.buffers import Buffers
 from streamkit.loading.schedule import Job
-from streamkit.memory import cache, registry
+from streamkit.memory import pressure, registry
 from streamkit.memory.ledger import PREFETCH, ledger
 
 
@@ -49,12 +49,12 @@ class Allowance:
         self._running = False
         self.fit()
 
-    def observe(self, ready: Ready) -> None:
-        """Plan for the largest batch seen so far."""
-        if ready.size > self._size or ready.scratch > self._scratch:
-            self._size = max(self._size, ready.size)
-            self._scratch = max(self._scratch, ready.scratch)
+    def observe(self, size: int, scratch: int) -> bool:
+        """Plan for the largest batch seen so far. Says whether this is it."""
+        if larger := size > self._size or scratch > self._scratch:
+            self._size, self._scratch = max(self._size, size), max(self._scratch, scratch)
             self.fit()
+        return larger
 
     def give_up_buffers(self) -> None:
         if not self._running:
@@ -85,7 +85,7 @@ class Allowance:
         if book.room() < 0:
             for loader in registry.loaders:
                 loader._allowance.give_up_buffers()
-            cache.fit()
+            pressure.fit_caches()
 
     def _cost(self, depth: int) -> int:
         # One more than the depth: a for loop lets go of a batch only after it has the next.

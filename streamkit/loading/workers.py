@@ -18,7 +18,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from streamkit.datasets.image import PixelBatch
+from streamkit.datasets.tail import PixelBatch
 from streamkit.errors import MemoryBudgetError, StreamkitError
 from streamkit.loading.batches import Made, Maker
 from streamkit.loading.schedule import Job

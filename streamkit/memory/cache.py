@@ -10,12 +10,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from streamkit.memory import disk, registry, system
+from streamkit.memory import disk, pressure, registry, system
 from streamkit.memory.ledger import CACHE, Ledger, join, ledger
 from streamkit.memory.shared import Handle, SharedFile
-from streamkit.memory.store import Entry, Store, words_for
+from streamkit.memory.store import Cut, Entry, Store, words_for
 
 # What reading an entry back is taken to cost: a seek on an SSD, and a modest cloud disk.
 _DISK_SECONDS = 50e-6
@@ -57,6 +55,10 @@ class Cache:
         handles = self._ledger.file.handle, self.ram.file.handle
         return _rejoin, (self.spec, self._row, *handles, self.disk)
 
+    @property
+    def last_used(self) -> int:
+        return 0 if self._row is None else int(self._ledger.used[self._row])
+
     def touch(self, samples: int) -> None:
         """Record that samples were asked for, so that this cache does not count as idle."""
         if self._row is not None:
@@ -66,13 +68,13 @@ class Cache:
         """Whether anything was spilled. It asks the system, so ask once for a batch."""
         return bool(self._ledger.disk_budget) and self.disk.exists()
 
-    def get(self, slot: int, on_disk: bool) -> tuple[np.ndarray, int] | None:
-        """A private copy of an entry's bytes, and its tag. `on_disk` is from `has_disk`."""
-        found = self.ram.get(slot)
+    def get(self, slot: int, on_disk: bool, cut: Cut | None = None) -> Entry | None:
+        """A private copy of an entry. `on_disk` is from `has_disk`."""
+        found = self.ram.get(slot, cut)
         if found is None and on_disk:
-            found = self.disk.get(slot)
-            if found is not None and self._room() >= len(found[0]):
-                self._put_in_ram([Entry(slot, [found[0].data], found[1])])
+            found = self.disk.get(slot, cut)
+            if found is not None and self._room() >= found.size:
+                self._put_in_ram([found])
         return found
 
     def wants(self, slot: int, size: int, count: int) -> bool:
@@ -134,8 +136,8 @@ class Cache:
         if self._row is None or book.room() > self._room():  # our own cap is what is full
             return
         for other in registry.caches:
-            if other is not self and other._row is not None and other.ram.size:
-                used = book.used[other._row]
+            if other is not self and other.ram.size:
+                used = other.last_used
                 a_pass = max(self.spec.slots, other.spec.slots)
                 if used <= book.born[self._row] or book.clock - used > a_pass * 1.25:
                     other.shrink()
@@ -143,26 +145,18 @@ class Cache:
 
 def open_cache(spec: Spec) -> Cache:
     """The live cache with this spec, or a new one. It is freed with its last user."""
+    spill = disk.DiskCache(spec.key, spec.slots, spec.label, 0 if spec.lasting else os.getpid())
     for cache in registry.caches:
-        if cache.spec == spec and not cache.ram.closed:
+        if (cache.spec, cache.disk.path) == (spec, spill.path) and not cache.ram.closed:
             return cache
     book = ledger()
     book.read_settings(disk.budget)
     row = book.claim(CACHE, spec.cap.group if spec.cap else 0)
-    spill = disk.DiskCache(spec.key, spec.slots, spec.label, 0 if spec.lasting else os.getpid())
     cache = Cache(spec, book, row, SharedFile.create(words_for(spec.slots)), spill)
     temporary = None if spec.lasting else spill
     weakref.finalize(cache, _discard, os.getpid(), book, row, cache.ram, temporary)
+    pressure.watch()
     return cache
-
-
-def fit() -> None:
-    """Shrink caches, least recently used first, until the budget holds."""
-    book = ledger()
-    mine = (cache for cache in registry.caches if cache._row is not None and cache.ram.size)
-    for cache in sorted(mine, key=lambda cache: book.used[cache._row]):
-        if (room := book.room()) < 0:
-            cache.shrink(cache.ram.size + room)
 
 
 def _discard(

@@ -1,6 +1,7 @@
 """Samples to bytes and back, for the cache and for worker pipes. Array data is not copied."""
 
 import io
+import itertools
 import pickle
 import struct
 import sys
@@ -35,14 +36,27 @@ def frame(parts: Sequence[memoryview]) -> list[memoryview]:
     return framed
 
 
-def unframe(data: np.ndarray) -> list[np.ndarray]:
-    """Split the bytes of a whole `frame` into its parts."""
-    (count,) = struct.unpack_from("<q", data.data)
-    parts, position = [], 0
-    for length in (8 * (count + 1), *struct.unpack_from(f"<{count}q", data.data, 8)):
-        parts.append(data[position : position + length])
-        position += length + -length % ALIGN
-    return parts[1:]
+def cut(head: bytearray | memoryview, length: int) -> list[int]:
+    """The padded sizes in a `frame` of `length` bytes, or just `length` if `head` does not tell."""
+    try:
+        sizes = [size + -size % ALIGN for size in _lengths(head)]
+    except (struct.error, OverflowError):  # too many parts, or bytes that a release has zeroed
+        return [length]
+    return sizes if sum(sizes) == length and min(sizes) >= 0 else [length]
+
+
+def unframe(pieces: Sequence[memoryview]) -> list[memoryview]:
+    """The parts of a `frame`, which was read whole or as `cut` said."""
+    lengths = _lengths(pieces[0])
+    if len(pieces) == 1:
+        starts = itertools.accumulate(cut(pieces[0], len(pieces[0]))[:-1], initial=0)
+        pieces = [pieces[0][start:] for start in starts]
+    return [piece[:length] for piece, length in zip(pieces, lengths, strict=True)][1:]
+
+
+def _lengths(head: bytearray | memoryview) -> list[int]:
+    (count,) = struct.unpack_from("<q", head)
+    return [8 * (count + 1), *struct.unpack_from(f"<{count}q", head, 8)]
 
 
 def _dump(pickler: Any, value: Any) -> list[memoryview]:
@@ -88,6 +102,7 @@ def _rebuild_tensor(raw: np.ndarray, dtype: Any, shape: Any, kind: type, state: 
 
 def _local_class(base: type, address: int, name: str, by_value: bytes) -> Any:
     """A class defined in a function: the very one, if a forked worker inherited it from us."""
+    known: type
     for known in type.__subclasses__(base):
         if id(known) == address and known.__qualname__ == name:
             return known

@@ -3,8 +3,8 @@
 import os
 
 from streamkit import settings
-from streamkit.memory import cache, registry
 from streamkit.memory import disk as disk_tier
+from streamkit.memory import pressure
 from streamkit.memory.ledger import ledger
 from streamkit.units import Size, parse_size
 
@@ -46,8 +46,6 @@ def configure(
     settings.chosen.update({name: value for name, value in given.items() if value is not None})
     book = ledger()
     book.read_settings(disk_tier.budget, force=True)
-    for loader in registry.loaders:
-        loader._fit()
-    cache.fit()
+    pressure.fit()
     if disk is not None:
         disk_tier.trim(book.disk_budget)

@@ -11,12 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import psutil
 
 from streamkit import files, settings
 from streamkit.memory.shared import SharedFile
-from streamkit.memory.store import Entry, Store, words_for
+from streamkit.memory.store import Cut, Entry, Store, words_for
 
 DEFAULT_DISK = "25%"
 
@@ -100,14 +99,14 @@ class DiskCache:
     def exists(self) -> bool:
         return self._open() is not None
 
-    def get(self, slot: int) -> tuple[np.ndarray, int] | None:
+    def get(self, slot: int, cut: Cut | None) -> Entry | None:
         if (store := self._open()) is None:
             return None
         try:
             if time.time() - self._touched > 5:
                 self._touched = time.time()
                 os.utime(str(self.path))
-            return store.get(slot)
+            return store.get(slot, cut)
         except OSError:
             return None
 

@@ -50,8 +50,13 @@ class Ledger:
         """How many samples all caches have been asked for. Idleness is measured in these."""
         return int(self._header[_CLOCK])
 
-    def set_ceiling(self, size: int) -> None:
-        self._header[_CEILING] = max(size, 0)
+    @property
+    def is_ours(self) -> bool:
+        """False in a worker, which has the ledger of the process that started it."""
+        return bool(self._header[_CREATOR] == os.getpid())
+
+    def set_ceiling(self, size: int | None) -> None:
+        self._header[_CEILING] = 1 << 62 if size is None else max(size, 0)
 
     def room(self) -> int:
         return self.allowed - int(self.held.sum())
@@ -87,7 +92,7 @@ class Ledger:
 
     def read_settings(self, disk_budget: Callable[[], int], force: bool = False) -> None:
         """Publish this process's settings. A worker's own do not count unless it insists."""
-        if force or self._header[_CREATOR] == os.getpid():
+        if force or self.is_ours:
             self._header[_BUDGET] = settings.size("memory", system.ram().limit, DEFAULT_MEMORY)
             self._header[_DISK] = disk_budget()
 
@@ -95,7 +100,7 @@ class Ledger:
     def create(cls) -> "Ledger":
         made = cls(SharedFile.create(_HEADER + len(_FIELDS) * _ROWS))
         made._header[_CREATOR] = os.getpid()
-        made.set_ceiling(1 << 62)
+        made.set_ceiling(None)
         return made
 
 

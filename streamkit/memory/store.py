@@ -9,7 +9,7 @@ import contextlib
 import mmap
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,10 @@ from streamkit.memory.shared import SharedFile
 ALIGN = 64
 _GENERATION, _SIZE, _CLOSED, _HEADER = range(4)
 _COLUMNS = 4
+_WORTH_CUTTING = 4 << 20
+
+# From an entry's first bytes and its length, the sizes of its parts.
+Cut = Callable[[bytearray, int], list[int]]
 
 
 class Entry(NamedTuple):
@@ -81,20 +85,26 @@ class Store:
     def has(self, slots: np.ndarray | slice | int) -> np.ndarray:
         return self._lengths[slots] > 0
 
-    def get(self, slot: int) -> tuple[np.ndarray, int] | None:
-        """A private copy of an entry's bytes, and its tag."""
+    def get(self, slot: int, cut: Cut | None = None) -> Entry | None:
+        """A private copy of an entry. `cut` chooses its parts, which are then freed one by one."""
         generation, length = self.generation, int(self._lengths[slot])
         offset, tag = int(self._offsets[slot]), int(self._tags[slot])
         if length <= 0 or offset < 0 or offset + length > self.size:
             return None
-        data = np.empty(length, np.uint8)
-        whole = files.read_into(self.file.fd, data.data, self._start + offset) == length
-        if generation != self.generation or not whole:
+        sizes = [length]
+        if cut and length > _WORTH_CUTTING:
+            head = bytearray(4096)
+            files.read_into(self.file.fd, memoryview(head), self._start + offset)
+            sizes = cut(head, length)
+        entry, done = Entry(slot, [np.empty(size, np.uint8).data for size in sizes], tag), 0
+        for part in entry.parts:
+            done += files.read_into(self.file.fd, part, self._start + offset + done)
+        if generation != self.generation:
             return None
-        if self._checked and _checksum(Entry(slot, [data.data], tag)) != self._sums[slot]:
-            self._lengths[slot] = 0
+        if done < length or (self._checked and _checksum(entry) != self._sums[slot]):
+            self._lengths[slot] = 0  # so that it can be stored again
             return None
-        return data, tag
+        return entry
 
     def view(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, int] | None:
         """Entries of one length and tag, in place: a 2-D window, their rows in it, and the tag.
@@ -120,13 +130,14 @@ class Store:
             room = min(room, len(self._data) - self.size)
         refused = []
         for entry in entries:
-            if self._lengths[entry.slot]:
+            if 0 < self._lengths[entry.slot] <= self.size - self._offsets[entry.slot] <= self.size:
                 continue
             offset = position = self.size
             padded = -(-entry.size // ALIGN) * ALIGN
             if padded > room:
                 refused.append(entry)
                 continue
+            self._lengths[entry.slot] = 0
             for part in entry.parts:
                 files.write_at(self.file.fd, part, self._start + position)
                 position += len(part)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -52,28 +51,28 @@ def process_bytes(cache: int) -> int:
     """RAM held by this process and its children, with no page counted twice.
 
     Cache pages are resident whether or not anyone maps them, so the caller says how many the
-    system has allocated. PSS would be exact, but costs about 22 ms per GiB to read.
+    system has allocated.
     """
-    own = _table(files.PROC / "self/status")
-    me = psutil.Process()
-    if "RssAnon:" in own:
-        total = (own["RssAnon:"] + own["RssFile:"]) * 1024 + max(own["RssShmem:"] * 1024, cache)
-    else:
-        total = me.memory_info().rss + cache
-    for child in _children(me):
-        rollup = _table(files.PROC / f"{child.pid}/smaps_rollup")
-        if "Pss_Anon:" in rollup:
-            # What a worker still shares with this process has been counted above.
-            total += min(rollup["Private_Dirty:"], rollup["Pss_Anon:"]) * 1024
-        else:
-            with contextlib.suppress(psutil.Error):
-                total += child.memory_full_info().uss
-    return total
+    me, own = psutil.Process(), _table(files.PROC / "self/status")
+    try:
+        children = me.children(recursive=True)
+    except (psutil.Error, OSError):
+        children = []
+    if "RssAnon:" not in own:
+        return me.memory_info().rss + cache + sum(map(_private, children))
+    # PSS costs about 22 ms per GiB to read, so it is read only when there is someone to share with.
+    anonymous = sum(map(_private, [me, *children])) if children else own["RssAnon:"] * 1024
+    return anonymous + own["RssFile:"] * 1024 + max(own["RssShmem:"] * 1024, cache)
 
 
-def _children(process: psutil.Process) -> Iterator[psutil.Process]:
-    with contextlib.suppress(psutil.Error, OSError):
-        yield from process.children(recursive=True)
+def _private(process: psutil.Process) -> int:
+    """A process's share of the anonymous memory that it maps."""
+    if size := _table(files.PROC / f"{process.pid}/smaps_rollup").get("Pss_Anon:"):
+        return size * 1024
+    try:
+        return int(process.memory_full_info().uss)
+    except (psutil.Error, OSError):
+        return 0
 
 
 def _cgroups(controller: str) -> tuple[Path, ...]:

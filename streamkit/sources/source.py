@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from streamkit.errors import SourceError
+from streamkit.memory.pressure import require
 from streamkit.sources.names import Names, encode
 from streamkit.sources.ordering import find, span
 from streamkit.sources.reader import Reader, join
@@ -48,7 +49,7 @@ class Source:
 
         Example: ``json.loads(source.read("meta.json"))``.
         """
-        return self._reader.read(self._row(name))
+        return self._read_at(self._row(name) - self._rows.start)
 
     def open(self, name: str) -> BinaryIO:
         """One file, as a seekable binary file object.
@@ -91,6 +92,8 @@ class Source:
         return sizes[self._rows.start : self._rows.stop].astype(np.int64)
 
     def _read_at(self, i: int) -> bytes:
+        if (size := self._sizes.item(i)) > 1 << 24:
+            require(2 * size, self._describe(i))  # the bytes, and what they are decoded to
         return self._reader.read(self._rows[i])
 
     def _find(self, name: str) -> int:

@@ -103,7 +103,10 @@ def test_loader_equals_the_pipeline_given_each_samples_seed(four, block):
                 assert_same(batch[i], pipeline(picture(i)), pipeline)
 
 
-@pytest.mark.parametrize("kind", sorted(steps.RANDOM, key=str), ids=lambda kind: str(kind)[20:-2])
+@pytest.mark.parametrize(
+    "kind",
+    [getattr(m, name) for name in sorted(steps.RANDOM) for m in (v1, v2) if hasattr(m, name)],
+)
 def test_every_recognised_random_step_draws_only_from_the_private_generator(kind):
     step = kind(*ARGUMENTS.get(kind.__name__, ()))
     image = v1.PILToTensor()(picture(0))

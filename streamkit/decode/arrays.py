@@ -1,0 +1,37 @@
+"""NumPy files from bytes. Pickled objects are never loaded."""
+
+import io
+import math
+import zipfile
+from typing import IO
+
+import numpy as np
+
+from streamkit.memory.pressure import require
+
+
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Shape, whether the order is Fortran's, and type. `file` is left at the data."""
+    formats = np.lib.format
+    major, _ = formats.read_magic(file)
+    return (formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0)(file)
+
+
+def decode_npy(data: bytes) -> np.ndarray:
+    """A writable array in the machine's byte order, which is the only one that torch takes."""
+    file = io.BytesIO(data)
+    shape, fortran, dtype = npy_header(file)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which are never loaded; save plain arrays")
+    flat = np.frombuffer(data, dtype, math.prod(shape), file.tell())
+    stored = flat.reshape(shape, order="F" if fortran else "C")
+    return stored.astype(dtype.newbyteorder("="), order="C")
+
+
+def decode_npz(data: bytes, name: str) -> dict[str, np.ndarray]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        require(2 * sum(member.file_size for member in archive.infolist()), name)
+        return {
+            member.removesuffix(".npy"): decode_npy(archive.read(member))
+            for member in archive.namelist()
+        }

@@ -1,0 +1,95 @@
+"""Having caches give way when the machine runs short of RAM."""
+
+import threading
+import time
+from typing import Any
+
+from streamkit.errors import MemoryBudgetError
+from streamkit.memory import registry, system
+from streamkit.memory.ledger import CACHE, ledger
+from streamkit.units import format_size
+
+# Caches leave this share of the limit free: room for what a fast allocator takes between looks.
+_RESERVE = 0.10
+_INTERVAL = 0.1
+# The ceiling moves in steps, so that loaders do not plan their prefetch anew at every look.
+_STEP = 16 << 20
+# Smaller allocations are not worth a look at the system's counters.
+_WORTH_CHECKING = 32 << 20
+
+guard: Any = None  # the active `Guard`
+_watcher: threading.Thread | None = None
+
+
+def watch() -> None:
+    """Keep an eye on free RAM for as long as there is a cache or a guard."""
+    global _watcher
+    if ledger().is_ours and not (_watcher and _watcher.is_alive()):
+        _watcher = threading.Thread(target=_watch, name="streamkit-memory", daemon=True)
+        _watcher.start()
+
+
+def fit() -> None:
+    """Shrink prefetch, then caches, until the budget holds."""
+    for loader in registry.loaders:
+        loader._fit()
+    fit_caches()
+
+
+def fit_caches() -> None:
+    """Shrink caches, least recently used first, until the budget holds."""
+    book = ledger()
+    for cache in sorted(registry.caches, key=lambda cache: cache.last_used):
+        if (room := book.room()) < 0 and cache.ram.size:
+            cache.shrink(cache.ram.size + room)
+
+
+def require(size: int, what: str) -> None:
+    """Make sure that `size` more bytes fit in RAM, at the caches' expense, or say why not."""
+    if size < _WORTH_CHECKING:
+        return
+    ram = system.ram()
+    short = size + _WORTH_CHECKING - ram.available
+    cached = ledger().total(CACHE)
+    if short > cached:
+        raise MemoryBudgetError(
+            f"{what} needs {format_size(size)} of RAM, but only "
+            f"{format_size(ram.available + cached)} of {format_size(ram.limit)} can be had, even "
+            "without the caches. Use smaller samples or batches, or free memory: sk.release() "
+            "names the variables that hold it."
+        )
+    for cache in registry.caches:
+        if short > 0:
+            before = cache.ram.size
+            cache.shrink(before - short)
+            short -= before - cache.ram.size
+
+
+def look() -> None:
+    """Set the ceiling from free RAM, enforce it, and let the guard judge what is left."""
+    book, ram, active = ledger(), system.ram(), guard
+    spare = ram.available - int(_RESERVE * ram.limit)
+    if active is not None:
+        spare = min(spare, active.headroom() - _STEP)
+    book.set_ceiling((int(book.held.sum()) + spare) // _STEP * _STEP)
+    if book.room() < 0:
+        fit()
+    if active is not None:
+        active.judge()
+
+
+def _watch() -> None:
+    global _watcher
+    while _needed():
+        start = time.thread_time()
+        look()
+        cost = time.thread_time() - start
+        time.sleep(min(0.5, max(10 * cost, _INTERVAL if guard is None else _INTERVAL / 5)))
+    ledger().set_ceiling(None)
+    _watcher = None
+    if _needed():  # one was made just now, and saw this thread still alive
+        watch()
+
+
+def _needed() -> bool:
+    return guard is not None or any(True for _ in registry.caches)

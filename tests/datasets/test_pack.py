@@ -1,0 +1,70 @@
+import shutil
+import subprocess
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+
+import streamkit as sk
+from tests.data import class_images, picture, write_folder
+
+
+def test_a_folder_packs_to_a_plain_zip_even_twice_into_itself(tmp_path):
+    members = {**class_images(6), "ünï/empty.txt": b""}
+    root = write_folder(tmp_path / "d", {**members, ".DS_Store": b"x"})
+    for _ in range(2):
+        path = sk.pack(root, root / "d.zip")
+    with zipfile.ZipFile(path) as archive:
+        assert {name: archive.read(name) for name in archive.namelist()} == members
+    if shutil.which("unzip"):
+        subprocess.run(["unzip", "-tq", path], check=True)
+
+
+def test_samples_read_back(tmp_path):
+    samples = [
+        {
+            "x": torch.full((i + 1, 2), 0.5),
+            "img": picture(i),
+            "meta": {"n": np.int8(i)},
+            "raw": b"r",
+        }
+        for i in range(12)
+    ]
+    fields = {"x": "{key}.x.npy", "img": "{key}.img.png", "meta": "{key}.meta.json"}
+    data = sk.StreamDataset(
+        sk.pack(samples, tmp_path / "a.zip"), {**fields, "raw": "{key}.raw.bin"}
+    )
+    assert len(data) == 12
+    for i, got in enumerate(data):
+        assert np.array_equal(got["x"], samples[i]["x"]) and got["x"].dtype == np.float32
+        assert np.array_equal(got["img"].permute(1, 2, 0), picture(i))
+        assert (got["meta"], got["raw"], got["key"]) == ({"n": i}, b"r", f"{i:06}")
+
+
+def test_member_names(tmp_path):
+    samples = [(np.zeros(1), 3), {"key": "p/7", "views": [np.zeros(1)] * 2}, np.zeros(1)]
+    names = [
+        "000000.0.npy",
+        "000000.1.json",
+        "000002.data.npy",
+        "p/7.views.0.npy",
+        "p/7.views.1.npy",
+    ]
+    assert sk.open(sk.pack(samples, tmp_path / "a.zip")).names == names
+
+
+@pytest.mark.parametrize(
+    ("bad", "error"),
+    [
+        ({"key": "a", "x": 1}, sk.LabelError),
+        ({"key": "../b", "x": 1}, sk.LabelError),
+        ({"key": "/b", "x": 1}, sk.LabelError),
+        ({"x": np.array([object()])}, TypeError),
+    ],
+)
+def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, bad, error):
+    (dest := tmp_path / "a.zip").write_bytes(b"old")
+    with pytest.raises(error):
+        sk.pack([{"key": "a", "x": 1}, bad], dest)
+    assert list(tmp_path.iterdir()) == [dest] and dest.read_bytes() == b"old"

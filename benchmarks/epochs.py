@@ -1,6 +1,6 @@
 """First and later epochs against ImageFolder, with one unchanged transform.
 
-Usage: python benchmarks/epochs.py FOLDER_OF_PHOTOGRAPHS
+Usage, from the repository's root: python -m benchmarks.epochs FOLDER_OF_PHOTOGRAPHS
 """
 
 import statistics
@@ -13,9 +13,9 @@ from pathlib import Path
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
-from workloads import crops, photographs
 
 import streamkit as sk
+from benchmarks.workloads import crops, photographs
 
 COUNT = 10_000
 TRANSFORM = T.Compose(

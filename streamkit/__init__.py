@@ -19,11 +19,13 @@ from streamkit.errors import (
 
 if TYPE_CHECKING:
     from streamkit.datasets.cached import CachedDataset
+    from streamkit.datasets.celeba import CelebA
     from streamkit.datasets.fields import Field
     from streamkit.datasets.folds import Fold, folds
     from streamkit.datasets.image import ImageDataset
     from streamkit.datasets.pack import pack
     from streamkit.datasets.stream import StreamDataset
+    from streamkit.downloads.download import download
     from streamkit.loading.loader import Loader
     from streamkit.memory.configure import configure
     from streamkit.memory.guard import guard
@@ -37,6 +39,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CachedDataset",
+    "CelebA",
     "DownloadError",
     "EmptyCacheHook",
     "Field",
@@ -52,6 +55,7 @@ __all__ = [
     "StreamDataset",
     "StreamkitError",
     "configure",
+    "download",
     "folds",
     "guard",
     "open",
@@ -62,6 +66,7 @@ __all__ = [
 
 _MODULES = {
     "CachedDataset": "datasets.cached",
+    "CelebA": "datasets.celeba",
     "EmptyCacheHook": "memory.hook",
     "Field": "datasets.fields",
     "Fold": "datasets.folds",
@@ -70,6 +75,7 @@ _MODULES = {
     "Source": "sources.source",
     "StreamDataset": "datasets.stream",
     "configure": "memory.configure",
+    "download": "downloads.download",
     "folds": "datasets.folds",
     "guard": "memory.guard",
     "open": "sources.locate",

@@ -18,6 +18,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     demo.add_argument("archive", nargs="?", help="class folders of images (default: synthetic)")
     demo.set_defaults(run=_demo)
 
+    download = commands.add_parser("download", help="download a file; run it again to resume")
+    download.add_argument("url")
+    download.add_argument("dest", nargs="?", help="a file, or a folder ending in /")
+    download.add_argument("--checksum", help="sha256:HEX or md5:HEX")
+    download.add_argument("--mirror", action="append", default=[], help="another URL to try")
+    download.add_argument("--header", action="append", default=[], help="'Name: value'")
+    download.add_argument("--connections", type=int, help="default: by the file's size")
+    download.set_defaults(run=_download)
+
     cache = commands.add_parser("cache", help="list or clear what streamkit keeps on disk")
     cache.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
     cache.set_defaults(run=_cache)
@@ -25,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return args.run(args) or 0
-    except sk.StreamkitError as error:
+    except (sk.StreamkitError, ValueError) as error:
         print(f"streamkit: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -36,6 +45,20 @@ def _demo(args: argparse.Namespace) -> None:
     from streamkit import demo
 
     demo.run(args.archive)
+
+
+def _download(args: argparse.Namespace) -> None:
+    if not all(":" in header for header in args.header):
+        raise ValueError("Write each --header as 'Name: value'.")
+    pairs = (header.split(":", 1) for header in args.header)
+    path = sk.download(
+        [args.url, *args.mirror],
+        args.dest,
+        checksum=args.checksum,
+        headers={name.strip(): value.strip() for name, value in pairs},
+        connections="auto" if args.connections is None else args.connections,
+    )
+    print(path)
 
 
 def _cache(args: argparse.Namespace) -> None:

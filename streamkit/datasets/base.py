@@ -24,6 +24,8 @@ from streamkit.sources.names import Names
 from streamkit.units import Size, parse_size
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from streamkit.sources.source import Source
 
 Self = TypeVar("Self", bound="BaseDataset")
@@ -86,7 +88,8 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
     def _explain(self) -> list[str]:
         raise NotImplementedError
 
-    def _sources(self) -> "list[Source]":
+    def _files_of(self, rows: np.ndarray) -> "list[tuple[Source, np.ndarray]]":
+        """Each source, with the positions in it of these rows' files."""
         return []
 
     def _slots(self, rows: np.ndarray) -> np.ndarray:
@@ -239,7 +242,7 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
         """
         if self._cache:
             self._cache.shrink()
-        for source in self._sources():
+        for source, _ in self._files_of(self._rows[:0]):
             source.close()
 
     def __repr__(self) -> str:
@@ -298,6 +301,15 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
         if samples := self._samples(rows, [None] * len(rows)):
             return list(samples.values())
         return [self._samples([self._stand_in(indices[0])], [None])[0]] if rows else []
+
+    def _fetch(self, rows: Any, now: bool) -> "list[Future[None]]":
+        """Start fetching the remote files of those rows that are not cached."""
+        if not any(source._is_remote for source, _ in self._files_of(self._rows[:0])):
+            return []
+        rows = np.asarray(rows, np.int64)
+        if self._cache:
+            rows = rows[~self._cache.has(self._slots(rows))]
+        return [f for source, files in self._files_of(rows) for f in source._ahead(files, now)]
 
     def _stand_in(self, index: int) -> int:
         """The row of the next good sample, for a caller that cannot do with nothing."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torchvision import tv_tensors
+from torchvision.transforms import PILToTensor
 
 from streamkit.datasets import layout, steps
 from streamkit.datasets.base import BaseDataset
@@ -62,20 +63,39 @@ class ImageDataset(BaseDataset):
         on_error: str = "raise",
         max_skipped: int | None = None,
     ) -> None:
-        if size is not None and (not isinstance(size, numbers.Integral) or size < 1):
+        source = locate.open(source)
+        members, catalog = _label(source, labels, classes)
+        options = ImageOptions(size, bool(exif))
+        self._setup(source, members, catalog, options, cache, on_error, max_skipped)
+        self.target_transform = target_transform
+        self._set_transform(transform)
+
+    def _setup(
+        self,
+        source: Source,
+        members: np.ndarray,
+        catalog: Catalog,
+        options: ImageOptions,
+        *common: Any,
+    ) -> None:
+        """`members` gives each row's position in `source`."""
+        if (size := options.size) is not None and not (
+            isinstance(size, numbers.Integral) and size > 0
+        ):
             raise ValueError(
                 f"size= takes one positive integer, not {size!r}. For another shape, put Resize "
                 "in the transform."
             )
-        self._source = locate.open(source)
-        self._members, catalog = _label(self._source, labels, classes)
-        super().__init__(self._source._location, catalog, cache, on_error, max_skipped)
-        self._options = ImageOptions(size and int(size), bool(exif))
-        self.target_transform = target_transform
-        self._set_transform(transform)
+        super().__init__(source._location, catalog, *common)
+        self._source, self._members = source, members
+        self._options = options._replace(size=size and int(size))
+
+    def _default_transform(self) -> Any:
+        return PILToTensor()
 
     def _set_transform(self, transform: Any) -> None:
-        self._heads = Heads(self._source, self._options, Plan(transform), self._cached, self._cap)
+        plan = Plan(self._default_transform() if transform is None else transform)
+        self._heads = Heads(self._source, self._options, plan, self._cached, self._cap)
         self._transform, self._cache = transform, self._heads.cache
         self._partner: Heads | None = None
 
@@ -87,8 +107,8 @@ class ImageDataset(BaseDataset):
     def _share_decoding(self, other: "ImageDataset") -> None:
         self._partner = other._heads
 
-    def _sources(self) -> list[Source]:
-        return [self._source]
+    def _files_of(self, rows: np.ndarray) -> list[tuple[Source, np.ndarray]]:
+        return [(self._source, self._members[rows])]
 
     def _slots(self, rows: np.ndarray) -> np.ndarray:
         return self._members[rows]
@@ -115,6 +135,10 @@ class ImageDataset(BaseDataset):
         if target.ndim:
             return torch.from_numpy(target.copy())
         return int(target) if target.dtype.kind == "i" else target
+
+    def _batch_targets(self, rows: np.ndarray) -> Any:
+        """What collating each row's `_target` would give."""
+        return torch.from_numpy(self._catalog.targets[rows])
 
     def _label(self, row: int) -> Any:
         target = self._target(row)
@@ -199,17 +223,14 @@ class ImageDataset(BaseDataset):
                 torch.rand(len(rows), count).numpy() if seeds is None else uniforms(seeds, count)
             )
             flips = tail.choose_flips(draws)
-        if seeds is not None and self.target_transform is None and self._plain_targets():
-            return PixelBatch(pixels, tail, flips, torch.from_numpy(self._catalog.targets[rows]))
+        if seeds is not None and self.target_transform is None:
+            return PixelBatch(pixels, tail, flips, self._batch_targets(rows), collated=True)
         return PixelBatch(pixels, tail, flips, labels or [self._target(row) for row in rows])
-
-    def _plain_targets(self) -> bool:
-        """Whether a batch of labels is just a slice of the catalog's targets."""
-        return type(self)._target is ImageDataset._target
 
     def _planes(self, heads: Heads, rows: list[int]) -> Iterator[tuple[int, np.ndarray]]:
         """The head's result for each row that is not skipped, one at a time: they can be large."""
         hits = 0
+        self._fetch(rows, now=True)
         each = heads.each(self._members[rows].tolist(), self._partner, len(self._members))
         for position, (planes, hit) in enumerate(each):
             hits += hit

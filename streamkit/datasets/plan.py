@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torchvision import transforms as v1
 from torchvision import tv_tensors
 
 from streamkit.datasets import steps
@@ -21,7 +20,7 @@ class Plan:
     """The three parts of one transform. Running them in order equals running it as written."""
 
     def __init__(self, transform: Any) -> None:
-        written = [v1.PILToTensor()] if transform is None else steps.flatten(transform)
+        written = steps.flatten(transform)
         for step in written:
             if not callable(step):
                 raise TypeError(
@@ -59,8 +58,6 @@ class Plan:
 
     def is_current(self) -> bool:
         """Whether the transform is as it was, for people edit a ``Compose`` between epochs."""
-        if self._transform is None:
-            return True
         now = steps.flatten(self._transform)
         return len(now) == len(self._written) and all(
             step is old and all(_same(vars(step)[name], value) for name, value in settings.items())

@@ -50,6 +50,7 @@ class PreparedDataset(BaseDataset):
 
     def _samples(self, rows: list[int], seeds: Sequence[int | None]) -> dict[int, Any]:
         samples, hits = {}, 0
+        self._fetch(rows, now=True)
         on_disk = self._cache is not None and self._cache.has_disk()
         if self._cache:
             self._cache.touch(len(rows))

@@ -145,8 +145,9 @@ class StreamDataset(PreparedDataset):
     def _picture(self, row: int) -> Image.Image:
         return preview.picture(self._read(row))
 
-    def _sources(self) -> list[Source]:
-        return list(self._from.values())
+    def _files_of(self, rows: np.ndarray) -> list[tuple[Source, np.ndarray]]:
+        found = [(self._from[name], members[rows]) for name, members in self._members.items()]
+        return [(source, members[members >= 0]) for source, members in found]
 
     def _cached_code(self) -> list[str]:
         code = [

@@ -66,7 +66,8 @@ class PixelBatch:
     pixels: Pixels
     tail: Tail
     flips: np.ndarray | None
-    labels: Any  # a tensor, or a list that is not yet collated
+    labels: Any
+    collated: bool = False  # whether `labels` is a batch already, or a list
 
 
 def compile_tail(tail: Sequence[Any], form: Form, channels: int) -> Tail | None:

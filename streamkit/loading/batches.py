@@ -1,6 +1,7 @@
 """Making one batch. This runs in a loader thread, a worker process or the main thread."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +43,10 @@ class Maker:
         if self.ours:
             self.dataset._weights[id(self.dataset.transform)] = sizes
 
+    def fetch(self, job: Job) -> list[Future[None]]:
+        """Start fetching a later batch's files, if they are remote."""
+        return self.dataset._fetch(self.dataset._rows[job.indices], now=False) if self.ours else []
+
     def has_user_code(self) -> bool:
         return not self.ours or bool(self.dataset._user_code()) or self._collate_fn is not None
 
@@ -55,7 +60,7 @@ class Maker:
         if hasattr(dataset, "_pixel_batch") and self._collate_fn is None:
             made = dataset._pixel_batch(rows, job.seeds)
             if isinstance(made, PixelBatch):
-                if isinstance(made.labels, list):
+                if not made.collated:
                     made.labels = collate(made.labels, lambda at: f"label {at} of the batch")
                 return Made(made, made.pixels.shape[0])
             samples = made

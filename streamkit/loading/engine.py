@@ -89,7 +89,7 @@ class Engine:
         if makers:
             buffers = self._allowance.buffers
             finishers = [functools.partial(_finish, make, buffers) for make in makers]
-            self._crew = Crew(finishers, self._jobs, self._taken)
+            self._crew = Crew(finishers, self._maker.fetch, self._jobs, self._taken)
 
     def _stop(self) -> None:
         crew, self._crew = self._crew, None

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -103,8 +104,13 @@ class Crew:
     """Threads that take jobs in turn, from position `first`. Results come out in job order."""
 
     def __init__(
-        self, makers: Sequence[Callable[[Job], Ready]], jobs: Sequence[Job], first: int
+        self,
+        makers: Sequence[Callable[[Job], Ready]],
+        fetch: Callable[[Job], list[Future[None]]],
+        jobs: Sequence[Job],
+        first: int,
     ) -> None:
+        self._fetch = fetch
         self._jobs, self._submitted, self._taken = jobs, first, first
         self._stopping = threading.Event()
         self._queues: list[tuple[SimpleQueue[Any], SimpleQueue[Any]]] = [
@@ -128,7 +134,8 @@ class Crew:
 
     def submit(self, depth: int) -> None:
         while self.ahead < depth and self._submitted < len(self._jobs):
-            self._queues[self._submitted % len(self._queues)][0].put(self._jobs[self._submitted])
+            job = self._jobs[self._submitted]
+            self._queues[self._submitted % len(self._queues)][0].put((job, self._fetch(job)))
             self._submitted += 1
 
     def take(self) -> Ready:
@@ -160,8 +167,11 @@ def _work(
     outbox: SimpleQueue[Any],
     stopping: threading.Event,
 ) -> None:
-    while (job := inbox.get()) is not None and not stopping.is_set():
+    while (item := inbox.get()) is not None and not stopping.is_set():
         try:
+            job, fetches = item
+            for fetch in fetches:  # first, or a worker process would fetch the same blocks again
+                fetch.result()
             outbox.put(make(job))
         except BaseException as error:
             outbox.put(error)

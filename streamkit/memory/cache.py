@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from streamkit.memory import disk, pressure, registry, system
 from streamkit.memory.ledger import CACHE, Ledger, join, ledger
 from streamkit.memory.shared import Handle, SharedFile
@@ -63,6 +65,9 @@ class Cache:
         """Record that samples were asked for, so that this cache does not count as idle."""
         if self._row is not None:
             self._ledger.touch(self._row, samples)
+
+    def has(self, slots: np.ndarray) -> np.ndarray:
+        return self.ram.has(slots) | self.disk.has(slots)
 
     def has_disk(self) -> bool:
         """Whether anything was spilled. It asks the system, so ask once for a batch."""

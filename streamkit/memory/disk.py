@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -95,6 +95,10 @@ class DiskCache:
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_store": None}
+
+    def has(self, slots: Any) -> Any:
+        store = self._open()
+        return store.has(slots) if store else False
 
     def exists(self) -> bool:
         return self._open() is not None

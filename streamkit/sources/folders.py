@@ -8,11 +8,13 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from streamkit import progress
+from streamkit import files, progress
+from streamkit.downloads.retry import Transient
 from streamkit.sources.index import Builder, is_litter
 from streamkit.sources.links import left_out
 from streamkit.sources.names import encode
 from streamkit.sources.reader import Reader, join
+from streamkit.sources.remote import persist
 from streamkit.sources.storage import LocalFile, Window, digest, failed
 
 _UNREACHABLE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EPERM)
@@ -22,7 +24,7 @@ class FolderReader(Reader):
     """Listed afresh each time, since only a listing shows whether a folder has changed."""
 
     def __init__(self, root: str, location: str) -> None:
-        self.root = root
+        self.root, self._may_recover = root, files.is_network(root)
         builder, state = Builder("size"), hashlib.sha256()
         skipped: list[str] = []
         with progress.bar(f"Listing {location}", None, unit=" files") as bar:
@@ -37,10 +39,17 @@ class FolderReader(Reader):
         super().__init__(location, digest(root, state.digest()), builder.finish())
 
     def read(self, row: int) -> bytes:
+        if self._may_recover:
+            return persist(lambda: self._read(row), self.describe(row))
+        return self._read(row)
+
+    def _read(self, row: int) -> bytes:
         try:
             with open(self._path(row), "rb", buffering=0) as file:
                 return file.readall()
         except OSError as error:
+            if self._may_recover:
+                raise Transient(error.strerror or str(error)) from None
             raise failed(self.describe(row), error) from error
 
     def open(self, row: int) -> BinaryIO:

@@ -2,8 +2,10 @@
 
 from streamkit.errors import SourceError
 from streamkit.sources import saved, tars, unpack, zip_index, zips
+from streamkit.sources.blocks import Blocks
 from streamkit.sources.index import Index
 from streamkit.sources.reader import Reader
+from streamkit.sources.remote import MountedFile, not_streamable
 from streamkit.sources.storage import Storage, damaged_archive, digest
 
 _UNSUPPORTED = {
@@ -22,9 +24,12 @@ def open_archive(storage: Storage, encoding: str | None) -> Reader:
     is_tar = tars.is_header(head[: tars.BLOCK]) or tars.is_empty(head, storage.size)
     if not is_tar:
         if module := unpack.compression(head):
+            _require_local(storage, "a compressed tar can only be read from its start")
             storage, is_tar = unpack.unpacked(storage, module), True
         else:
             _require_zip(storage, head)
+    elif isinstance(storage, Blocks) and not storage.remote.version:
+        _require_local(storage, "neither a tar nor this host would show a change in the file")
 
     def build() -> Index:
         try:
@@ -34,6 +39,11 @@ def open_archive(storage: Storage, encoding: str | None) -> Reader:
 
     index = saved.load_or_build(address, identity, build)
     return (tars.TarReader if is_tar else zips.ZipReader)(storage, identity, index)
+
+
+def _require_local(storage: Storage, why: str) -> None:
+    if isinstance(storage, Blocks) and not isinstance(storage.remote, MountedFile):
+        raise not_streamable(storage.location, why)
 
 
 def _require_zip(storage: Storage, head: bytes) -> None:

@@ -1,17 +1,22 @@
 """From what a user writes to a `Source`."""
 
 import codecs
+import contextlib
 import errno
 import os
 import re
 import stat
 import warnings
 from pathlib import Path
+from urllib.parse import unquote
 
+from streamkit import files
 from streamkit.errors import SourceError
+from streamkit.sources.blocks import Blocks
 from streamkit.sources.folders import FolderReader
 from streamkit.sources.formats import open_archive
 from streamkit.sources.reader import Reader
+from streamkit.sources.remote import BucketFile, HttpFile, MountedFile
 from streamkit.sources.source import Source
 from streamkit.sources.storage import LocalFile, failed
 
@@ -21,6 +26,7 @@ Location = str | os.PathLike[str] | Source
 def open(location: Location, *, encoding: str | None = None) -> Source:
     """Open a folder, zip, tar or compressed tar, or a folder inside one, without extracting it.
 
+    A zip or plain tar can also be streamed from a URL.
     The format comes from the content, not the extension. `encoding` is that of the names in an
     archive that does not say, such as ``"gbk"`` for a zip from Chinese Windows.
 
@@ -59,6 +65,8 @@ def open(location: Location, *, encoding: str | None = None) -> Source:
 
 def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:
     """Open the longest part of the path that exists. Also returns the rest of the path."""
+    if re.match(r"\w{2,}://", text):
+        return _remote_reader(text, encoding)
     written = Path(text)
     for outer in (written, *written.parents):
         path = os.path.expanduser(outer)
@@ -70,7 +78,9 @@ def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:
             raise
         real, inner = os.path.realpath(path), "/".join(written.parts[len(outer.parts) :])
         if stat.S_ISREG(mode):
-            return open_archive(LocalFile(real, str(outer)), encoding), inner
+            file = LocalFile(real, str(outer))
+            on_drive = files.mount_type(real) == "fuse.drive"
+            return open_archive(Blocks(MountedFile(file)) if on_drive else file, encoding), inner
         if inner:
             break
         if stat.S_ISDIR(mode):
@@ -79,8 +89,20 @@ def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:
             f"{text} is a pipe or a device, which cannot be read out of order. "
             "Save it to a file and open that."
         )
-    if url := re.match(r"(\w{2,})://", text):
-        # The rest of a URL may hold a password or a signature.
-        raise SourceError(f"{url[1]}:// URLs cannot be opened. Download the file and open that.")
     where = "" if os.path.isabs(os.path.expanduser(text)) else f" (looked in {os.getcwd()})"
     raise SourceError(f"{text} does not exist{where}. Check the path, or download it first.")
+
+
+def _remote_reader(text: str, encoding: str | None) -> tuple[Reader, str]:
+    """Open a URL. The path into the archive follows its name, or a "#"."""
+    from streamkit.downloads.link import is_url  # requests is slow to import
+
+    kind = HttpFile if is_url(text) else BucketFile
+    url, _, inner = text.partition("#")
+    if parts := re.fullmatch(
+        r"([^?]*?://[^?]+?/[^?]*?\.(?:zip|tar))/([^?]*)(\?.*)?", url, re.IGNORECASE
+    ):
+        with contextlib.suppress(SourceError):  # a folder on the host can have such a name too
+            remote = kind(parts[1] + (parts[3] or ""))
+            return open_archive(Blocks(remote), encoding), unquote(parts[2]).strip("/")
+    return open_archive(Blocks(kind(url)), encoding), unquote(inner).strip("/")

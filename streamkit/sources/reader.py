@@ -1,6 +1,7 @@
 """What a `Source` needs from each kind of container."""
 
 from abc import ABC, abstractmethod
+from concurrent.futures import Future
 from typing import BinaryIO
 
 from streamkit.sources.index import Index
@@ -9,6 +10,8 @@ from streamkit.sources.storage import Storage
 
 class Reader(ABC):
     """A container's members, by their row in its index."""
+
+    is_remote = False
 
     def __init__(self, location: str, identity: str, index: Index) -> None:
         self.location, self.identity, self.index = location, identity, index
@@ -22,6 +25,10 @@ class Reader(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def ahead(self, rows: list[int], now: bool) -> list[Future[None]]:
+        """Start fetching these members, if they are far away."""
+        return []
+
     def describe(self, row: int) -> str:
         return join(self.location, self.index.names[row])
 
@@ -29,7 +36,14 @@ class Reader(ABC):
 class ArchiveReader(Reader):
     def __init__(self, storage: Storage, identity: str, index: Index) -> None:
         super().__init__(storage.location, identity, index)
-        self.storage = storage
+        self.storage, self.is_remote = storage, storage.is_remote
+
+    @abstractmethod
+    def _extent(self, row: int) -> tuple[int, int]:
+        """The offset and count of the bytes that reading a member touches."""
+
+    def ahead(self, rows: list[int], now: bool) -> list[Future[None]]:
+        return self.storage.ahead(map(self._extent, rows), now)
 
     def close(self) -> None:
         self.storage.close()

@@ -1,5 +1,6 @@
 """The object that `sk.open` returns."""
 
+from concurrent.futures import Future
 from functools import cached_property
 from typing import Any, BinaryIO
 
@@ -95,6 +96,14 @@ class Source:
         if (size := self._sizes.item(i)) > 1 << 24:
             require(2 * size, self._describe(i))  # the bytes, and what they are decoded to
         return self._reader.read(self._rows[i])
+
+    @property
+    def _is_remote(self) -> bool:
+        return self._reader.is_remote
+
+    def _ahead(self, positions: np.ndarray, now: bool) -> list[Future[None]]:
+        """Start fetching files that are needed `now`, or by a later batch."""
+        return self._reader.ahead((positions + self._rows.start).tolist(), now)
 
     def _find(self, name: str) -> int:
         """The position of `name`, or -1."""

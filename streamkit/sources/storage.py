@@ -4,6 +4,8 @@ import hashlib
 import io
 import os
 import zlib
+from collections.abc import Iterable
+from concurrent.futures import Future
 from typing import Any, Protocol
 
 from streamkit import files
@@ -18,6 +20,7 @@ class Storage(Protocol):
     location: str  # for messages
     address: str  # the same however the location was spelt, and whatever it holds now
     size: int
+    is_remote: bool
 
     def identity(self) -> str:
         """Text that changes whenever the bytes could have."""
@@ -27,6 +30,9 @@ class Storage(Protocol):
 
     def verify(self) -> None:
         """Raise if the bytes have changed since this was opened."""
+
+    def ahead(self, extents: Iterable[tuple[int, int]], now: bool) -> "list[Future[None]]":
+        """Start fetching these (offset, count) ranges, if they are far away."""
 
     def close(self) -> None:
         """Let go of the system's resources until the next read."""
@@ -49,6 +55,8 @@ class _Descriptor:
 
 class LocalFile:
     """The `Storage` for a file on a disk or mount. Raises OSError if it cannot be opened."""
+
+    is_remote = False
 
     def __init__(self, path: str, location: str) -> None:
         self.address, self.location = path, location
@@ -92,6 +100,9 @@ class LocalFile:
         except OSError as error:
             raise failed(self.location, error) from error
 
+    def ahead(self, extents: Iterable[tuple[int, int]], now: bool) -> "list[Future[None]]":
+        return []
+
     def close(self) -> None:
         self._held = None
 
@@ -106,10 +117,7 @@ class LocalFile:
 
     def _compare(self, held: _Descriptor) -> None:
         if _stamp(os.fstat(held.fd)) != self._stamp:
-            raise SourceError(
-                f"{self.location} has changed since it was opened. Once nothing is writing to it, "
-                "open it again and make new datasets from it."
-            )
+            raise changed(self.location)
 
 
 class Window(io.RawIOBase):
@@ -170,6 +178,13 @@ def failed(name: str, error: OSError) -> StorageError:
     return StorageError(
         f"Could not read {name}: {error.strerror or error}. Check that it is still there and "
         "that its disk or mount is working, then open it again."
+    )
+
+
+def changed(location: str) -> SourceError:
+    return SourceError(
+        f"{location} has changed since it was opened. Once nothing is writing to it, "
+        "open it again and make new datasets from it."
     )
 
 

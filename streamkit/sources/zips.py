@@ -45,6 +45,10 @@ class ZipReader(ArchiveReader):
                 return io.BufferedReader(window)
         return io.BytesIO(self.read(row))
 
+    def _extent(self, row: int) -> tuple[int, int]:
+        columns = self.index.columns
+        return columns["offset"].item(row), _HEADER_ROOM + columns["packed"].item(row)
+
 
 def extract(
     storage: Storage,

@@ -152,16 +152,15 @@ def test_a_worker_that_exits_is_explained():
 
 FOLDS = """
     import json, sys, streamkit as sk
-    from torchvision import transforms as T
     from tests.memory.probe import MIB, Peak, resident
     sk.configure(memory="128MiB", disk=0)
     sk.Loader, sk.folds, sk.ImageDataset  # imported before measuring
     ends = []
     with Peak() as peak:
-        data = sk.ImageDataset(sys.argv[1], T.ToTensor())
+        data = sk.ImageDataset(sys.argv[1])
         for fold in sk.folds(data):
             for part in (fold.train, fold.val):
-                for images, _ in sk.Loader(part, 8, shuffle=True):
+                for images, _ in sk.Loader(part, 32, shuffle=True):
                     pass
             ends.append(resident() / MIB)
     print(json.dumps({"peak": peak.rise, "growth": ends[-1] - ends[0], "cache": sk.usage().cache}))

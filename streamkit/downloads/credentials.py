@@ -59,8 +59,9 @@ def scrub(text: str, values: Iterable[str], urls: Iterable[str]) -> str:
             value = pair.partition("=")[2] or pair
             secrets.update([value, unquote(value), unquote_plus(value)])
     text = re.sub(r"(?<=://)[^/\s]*@|(?<=\S)\?[^\s=]+=\S*", "", text)
-    for secret in sorted(secrets - {"", "download", "Bearer", "Basic"}, key=len, reverse=True):
-        # A short value is hidden only where it stands alone, or "dl=1" would mangle every number.
+    # Hiding the values of "confirm=t" or "export=download" would only mangle the host's words.
+    secrets = {secret for secret in secrets if len(secret) > 2} - {"download", "Bearer", "Basic"}
+    for secret in sorted(secrets, key=len, reverse=True):
         edge = r"\b" if len(secret) < 8 else ""
         text = re.sub(edge + re.escape(secret) + edge, "***", text)
     return text

@@ -262,7 +262,8 @@ def host_for(parts: SplitResult) -> Host:
         # Unlike raw.githubusercontent.com, this address leads to the content of an LFS file.
         return Host(f"https://github.com{match[1]}/raw/{match[2]}")
     host = Host(parts._replace(fragment="").geturl())
-    if service := {"kaggle.com": Kaggle, "huggingface.co": HuggingFace}.get(site):
+    if site in ("kaggle.com", "huggingface.co"):  # their /api/ URLs are used as they are
+        service: type[Host] = Kaggle if site == "kaggle.com" else HuggingFace
         host.advice = service.advice
         host.find_credentials = service.find_credentials if parts.scheme == "https" else None
     return host

@@ -51,18 +51,20 @@ class Link:
         if not is_url(url) or not _origin(url):
             # It cannot be parsed, so there is no telling which part of it is a password.
             raise DownloadError(
-                f"Cannot download {re.sub(r'(?s)[^/]*:?//.*@|[?#].*', '...', url)!r}: it is not a "
+                f"Cannot download {re.sub(r'(?s).*@|[?#].*', '...', url)!r}: it is not a "
                 "valid URL. Pass one that starts with https://, http://, hf:// or kaggle://."
             )
         parts = urlsplit(url)
-        if parts.scheme.startswith("http") and "@" in parts.netloc:
+        if "@" in parts.netloc:
             login = credentials.basic(unquote(parts.username or ""), unquote(parts.password or ""))
             self._headers.setdefault("Authorization", login)
             parts = parts._replace(netloc=parts.netloc.rpartition("@")[2])
         self.shown = f"{parts.scheme}://{parts.netloc}{parts.path.partition(';')[0]}"
         try:
+            if self._headers.keys() & {"Range", "If-Range"}:
+                raise Refused("streamkit sets Range and If-Range itself. Take them out of headers.")
             if not all(_HEADER.fullmatch(f"{k}:{v}") for k, v in self._headers.items()):
-                raise Refused("a header holds a line break or another character HTTP forbids.")
+                raise Refused("a header holds a line break or an odd character. Check headers.")
             self._host = host_for(parts)
         except Refused as error:
             raise DownloadError(f"Cannot download {self.shown}: {error}") from None
@@ -115,12 +117,13 @@ class Link:
             visited.append(url)
             reply = self._send(url, headers)
             try:
-                checksum = checksum or self._host.vouched(url, reply)
+                checksum = self._host.vouched(url, reply) or checksum
                 following = self._next(reply, visited)
                 if following is None:
                     self._accept(reply, visited)
                     self.checksum = checksum
-                    self._final = url if url != self._host.url else None
+                    if len(visited) > 1:
+                        self._final = url
                     return reply
             except BaseException:
                 reply.close()
@@ -139,7 +142,6 @@ class Link:
         # Keyed by process, because a forked child must not share its parent's sockets or locks.
         pid = os.getpid()
         connections = self._connections.get(pid) or self._connections.setdefault(pid, Connections())
-        own = {key: value for key, value in own.items() if key not in ("Range", "If-Range")}
         return connections.send(url, {**own, **headers})
 
     def _authorization(self, ask: bool = False) -> str | None:
@@ -204,7 +206,7 @@ class Link:
 
     def _opening(self, url: str, reply: Reply, suspect: bool) -> str:
         """The first bytes of what is at `url`, wherever in it `reply` starts."""
-        if reply.status == 200:
+        if reply.status == 200 or (reply.status == 206 and not reply.range):
             return pages.opening(reply)
         start, stop, total = reply.range or (0, 0, None)
         version = (total, reply.validator)

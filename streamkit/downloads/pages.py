@@ -46,6 +46,8 @@ def opening(reply: Reply) -> str:
         start = reply.peek(PAGE_BYTES)
     elif short and start.isascii():
         start = reply.peek(1025)
+    else:
+        return ""
     return start.decode("utf-16" if wide else "utf-8-sig", "replace")
 
 

@@ -1,0 +1,173 @@
+"""A file being downloaded: its bytes, and a log of which blocks are there.
+
+Each block is logged with its CRC and checked on resume, so neither file has to reach the disk
+before the other. docs/downloads.md gives the format, which later releases must still read.
+"""
+
+import bisect
+import json
+import os
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from streamkit import files
+from streamkit.errors import DownloadError
+
+VERSION = 1
+BLOCK = 1 << 18
+# The largest block that a log may name.
+LARGEST = 1 << 24
+
+Record = dict[str, Any]
+
+
+def encode(record: Record) -> bytes:
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+
+
+def records(file: BinaryIO) -> Iterator[Record]:
+    """Read a log, passing over lines that a crash tore."""
+    while line := file.readline(1 << 20):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if not isinstance(record, dict):
+            continue
+        if record.get("version", VERSION) != VERSION:
+            raise DownloadError(
+                f"{file.name} was written by a newer streamkit. "
+                "Upgrade streamkit, or delete that file to start again."
+            )
+        yield record
+
+
+def block_of(record: Record) -> tuple[int, int, int] | None:
+    """The offset, length and CRC in a record, if it describes a block."""
+    match record.get("block"):
+        case [int(offset), int(length), int(crc)] if offset >= 0 and 0 < length <= LARGEST:
+            return offset, length, crc
+    return None
+
+
+def read_at(fd: int, offset: int, length: int) -> bytearray:
+    data = bytearray(length)
+    del data[files.read_into(fd, memoryview(data), offset) :]
+    return data
+
+
+def holds(fd: int, offset: int, length: int, crc: int) -> bool:
+    data = read_at(fd, offset, length)
+    return len(data) == length and zlib.crc32(data) == crc
+
+
+class Ranges:
+    """A set of byte positions, as the sorted edges of its runs."""
+
+    def __init__(self) -> None:
+        self._edges: list[int] = []
+        self.size = 0
+
+    def add(self, start: int, stop: int) -> None:
+        edges = self._edges
+        left, right = bisect.bisect_left(edges, start), bisect.bisect_right(edges, stop)
+        edges[left:right] = [start] * (left % 2 == 0) + [stop] * (right % 2 == 0)
+        self.size = sum(edges[1::2]) - sum(edges[::2])
+
+    def run_before(self, position: int) -> int:
+        """How many bytes in a row are present just before `position`."""
+        index = bisect.bisect_left(self._edges, position)
+        return position - self._edges[index - 1] if index % 2 else 0
+
+    def gaps(self, total: int) -> list[tuple[int, int]]:
+        edges = [0, *self._edges, total]
+        return [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
+
+
+class Partial:
+    """Threads share it by holding `lock`. Other processes are kept out by the caller."""
+
+    def __init__(self, folder: Path, key: str) -> None:
+        self.path, self.log_path = folder / f"{key}.part", folder / f"{key}.log"
+        self.lock = threading.RLock()
+        self.header: Record = {}
+        self.held = Ranges()
+        self.total: int | None = None
+
+    def __enter__(self) -> "Partial":
+        self._data = open(self.path, "r+b" if self.path.exists() else "w+b", buffering=0)
+        try:
+            self._log = open(self.log_path, "ab", buffering=0)
+        except BaseException:
+            self._data.close()
+            raise
+        self.fd = self._data.fileno()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self.lock:
+            self.close()
+            if not self.log_path.stat().st_size:
+                self.path.unlink(missing_ok=True)
+                self.log_path.unlink()
+
+    def close(self) -> None:
+        self._data.close()
+        self._log.close()
+
+    def load(self, tick: Callable[[], None]) -> None:
+        """Take up what an earlier run left, as far as its bytes are intact."""
+        with open(self.log_path, "rb") as log:
+            for record in records(log):
+                if "version" in record:
+                    self.header = record
+                if not self.header:
+                    break
+                block = block_of(record)
+                if block is None or holds(self.fd, *block):
+                    self.apply(record)
+                tick()
+        if self.header:
+            self._log.write(b"\n")  # Ends a torn line.
+
+    def apply(self, record: Record) -> None:
+        if block := block_of(record):
+            self.held.add(block[0], block[0] + block[1])
+        self.total = record.get("total", self.total)
+
+    def note(self, record: Record) -> None:
+        with self.lock:
+            line = encode(record)
+            while line:
+                line = line[self._log.write(line) :]
+            self.apply(record)
+
+    def clear(self) -> None:
+        with self.lock:
+            os.truncate(self.log_path, 0)
+            self.header, self.held, self.total = {}, Ranges(), None
+            # ext4 flushes a file on closing if it was ever emptied, so do not empty it idly.
+            if not self._data.closed and os.fstat(self.fd).st_size:
+                self._data.truncate(0)
+
+    def begin(self, header: Record) -> None:
+        """Start an empty file."""
+        with self.lock:
+            self.clear()
+            self.header = {"version": VERSION, "id": os.urandom(8).hex(), **header}
+            self.note(self.header)
+
+    def write(self, data: bytes, offset: int, crc: int) -> None:
+        with self.lock:
+            files.write_at(self.fd, data, offset)
+            self.note({"block": [offset, len(data), crc]})
+
+    def checkpoint(self, last: bool = False) -> None:
+        """Called now and then by the thread that owns the download."""
+
+    @property
+    def complete(self) -> bool:
+        return self.total is not None and not self.held.gaps(self.total)

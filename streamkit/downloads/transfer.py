@@ -1,0 +1,293 @@
+"""Filling a partial download from one link, over one connection or several."""
+
+import threading
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from streamkit.downloads.partial import BLOCK, Partial, Record, read_at
+from streamkit.downloads.retry import Backoff, Transient
+from streamkit.errors import DownloadError
+
+if TYPE_CHECKING:
+    from streamkit.downloads.link import Link
+    from streamkit.downloads.reply import Reply
+
+# Bytes fetched again and compared, wherever new bytes join old ones.
+OVERLAP = 1 << 14
+# The least that is worth a connection of its own.
+SHARE = 4 << 20
+RESTARTS = 4
+ENDLESS = 1 << 62
+
+
+class Restart(Exception):
+    """What the host sends cannot be joined to what is held."""
+
+
+class Over(Exception):
+    """The round has ended, so a connection may no longer touch the file."""
+
+
+@dataclass(eq=False)
+class Span:
+    """Bytes still missing. `start` advances as they arrive."""
+
+    start: int
+    stop: int
+    taken: bool = False
+
+
+@dataclass
+class Transfer:
+    link: "Link"
+    partial: Partial
+    connections: int
+    # Whether the caller has a checksum, which makes joining safe without a validator.
+    checked: bool
+    # Sees the header and the bytes held before any are written, and may raise to stop.
+    admit: Callable[[Record, int], None]
+    # Called often on the caller's thread, and may raise to stop.
+    tick: Callable[[], None]
+
+    def run(self) -> None:
+        partial, restarts, fresh = self.partial, 0, False
+        while not partial.complete:
+            before = partial.held.size
+            try:
+                Round(self, fresh).run()
+            except Restart as error:
+                if (restarts := restarts + 1) > RESTARTS:
+                    raise DownloadError(
+                        f"{self.link.shown} had to start over {RESTARTS} times: {error}. "
+                        "Try again later, or give a mirror."
+                    ) from None
+                fresh = True
+                continue
+            except Transient as error:
+                # Another connection may have got further since the one that gave up.
+                if fresh or partial.held.size <= before or error.wait or self.connections == 1:
+                    raise DownloadError(
+                        f"Gave up on {self.link.shown}: {str(error).rstrip('.')}. "
+                        "Run the same call again to resume."
+                    ) from None
+                self.connections = 1
+            fresh = False
+
+
+class Round:
+    """Connections working on one version of the file. The first to be answered starts the rest."""
+
+    def __init__(self, transfer: Transfer, fresh: bool) -> None:
+        self.transfer, self.link, self.partial = transfer, transfer.link, transfer.partial
+        self.lock = self.partial.lock
+        # Validators of different mirrors cannot be compared.
+        self.same_host = self.partial.header.get("address") == self.link.address
+        self.plain = fresh
+        self.fresh = fresh or not (self.same_host or (self.partial.header and transfer.checked))
+        gaps = self.partial.held.gaps(self.partial.total or ENDLESS)
+        self.spans = [Span(0, ENDLESS)] if self.fresh else [Span(*gap) for gap in gaps]
+        self.replies: set[Reply] = set()
+        self.admitted = self.spread = False
+        self.workers = 0
+        self.error: BaseException | None = None
+        self.over = threading.Event()
+
+    def run(self) -> None:
+        try:
+            self._spawn()
+            while not self.over.wait(0.05):
+                self.transfer.tick()
+                self.partial.checkpoint()
+        finally:
+            with self.lock:
+                self.over.set()
+                replies = list(self.replies)
+            for reply in replies:
+                reply.abort()
+        if self.error and not (self.admitted and self.partial.complete):
+            raise self.error
+
+    def _spawn(self) -> None:
+        with self.lock:
+            self.workers += 1
+        threading.Thread(target=self._work, name="streamkit-download", daemon=True).start()
+
+    def _work(self) -> None:
+        backoff = Backoff(self.over.wait)
+        error: BaseException | None = None
+        try:
+            while span := self._take():
+                before = span.start
+                try:
+                    try:
+                        self._fetch(span)
+                    finally:
+                        span.taken = False
+                        if span.start > before:
+                            backoff.progressed()
+                except Transient as failure:
+                    if not backoff.failed(failure):
+                        raise
+        except BaseException as failure:
+            error = failure
+        with self.lock:
+            self.workers -= 1
+            if self.over.is_set():
+                return
+            self.error = error or self.error
+            # A host may refuse extra connections and still serve the others.
+            fatal = error and not isinstance(error, Transient | DownloadError)
+            if fatal or not self.workers or (self.admitted and self.partial.complete):
+                self.over.set()
+
+    def _take(self) -> Span | None:
+        with self.lock:
+            self._check()
+            self.spans = [span for span in self.spans if span.start < span.stop or span.taken]
+            free = next((span for span in self.spans if not span.taken), None) or self._split()
+            if free:
+                free.taken = True
+            return free
+
+    def _split(self) -> Span | None:
+        """Cut the largest span in two, so that a slow connection does not hold up the end."""
+        large = max(self.spans, key=lambda span: span.stop - span.start, default=None)
+        if not self.spread or large is None or large.stop - large.start < 2 * SHARE:
+            return None
+        half = Span((large.start + large.stop) // 2, large.stop)
+        large.stop = half.start
+        self.spans.append(half)
+        return half
+
+    def _check(self) -> None:
+        if self.over.is_set():
+            raise Over
+
+    def _fetch(self, span: Span) -> None:
+        with self.lock:
+            self._check()
+            overlap = 0 if self.fresh else min(OVERLAP, self.partial.held.run_before(span.start))
+            start = span.start - overlap
+            expected = read_at(self.partial.fd, start, overlap)
+            last = span.stop - 1 if self.spread else ""
+            headers = {} if self.plain else {"Range": f"bytes={start}-{last}"}
+            validator = self.partial.header.get("validator")
+            if validator and self.same_host and not self.fresh:
+                headers["If-Range"] = validator
+        with self.link.get(headers) as reply:
+            with self.lock:
+                self._check()
+                position = self._accept(reply, start)
+                self.replies.add(reply)
+            try:
+                before = span.start
+                while position < start:
+                    position += len(self._read(reply, min(BLOCK, start - position), exact=True))
+                if self._read(reply, overlap, exact=True) != expected:
+                    raise Restart("the file changed on the host")
+                self._copy(reply, span)
+            finally:
+                with self.lock:
+                    self.replies.discard(reply)
+        if self.partial.total is None and self._ended(reply, span.start):
+            with self.lock:
+                self._check()
+                self.partial.note({"total": span.start})
+                span.stop = span.start
+        elif span.start < span.stop and (span.start == before or reply.status == 200):
+            raise Transient("the host sent less than was asked for")
+
+    def _accept(self, reply: "Reply", start: int) -> int:
+        """Check that a reply belongs to the file held, and say where its body starts."""
+        partial = self.partial
+        if reply.status == 206 and reply.range and reply.range[0] <= start:
+            position, _, total = reply.range
+        elif reply.status == 200 and start == 0 and not self.spread:
+            position, total = 0, reply.range[2] if reply.range else reply.length
+        else:
+            # A 200 is not used here: some hosts send it with only the slice asked for.
+            raise Restart("the file changed, or the host cannot resume")
+        encoding = reply.headers["Content-Encoding"].strip().lower() if reply.encoded else None
+        header = partial.header
+        if self.fresh:
+            header = {
+                "address": self.link.address,
+                "name": self.link.name,
+                "total": total,
+                "validator": reply.validator,
+                "encoding": encoding,
+                "checksum": self.link.checksum,
+            }
+        elif (
+            encoding != header["encoding"]
+            or _differ(total, partial.total)
+            or (total is not None and total < start)
+            or (self.same_host and _differ(reply.validator, header["validator"]))
+            or _differ(self.link.checksum if self.same_host else None, header["checksum"])
+        ):
+            raise Restart("the file changed on the host")
+        if not self.admitted:
+            self.transfer.admit(header | {"total": total}, 0 if self.fresh else partial.held.size)
+            if self.fresh:
+                partial.begin(header)
+                self.same_host = True
+            self.admitted, self.fresh, self.plain = True, False, False
+        if total is not None:
+            if partial.total is None:
+                partial.note({"total": total})
+            for span in self.spans:
+                span.stop = min(span.stop, total)
+            safe = self.transfer.checked or header["validator"] or header["checksum"]
+            if reply.status == 206 and safe and not self.spread:
+                self._spread()
+        return position
+
+    def _spread(self) -> None:
+        self.spread = True
+        connections = self.transfer.connections
+        while len(self.spans) < connections and self._split():
+            pass
+        for _ in range(min(connections, len(self.spans)) - 1):
+            self._spawn()
+
+    def _read(self, reply: "Reply", count: int, exact: bool = False) -> bytes:
+        pieces = []
+        try:
+            while count and (piece := reply.read(count)):
+                self._check()
+                pieces.append(piece)
+                count -= len(piece)
+        except Transient:
+            # Keep what came before a cut. The next read raises again.
+            if exact or not pieces:
+                raise
+        if count and exact:
+            if self.partial.total is None:
+                raise Restart("the file changed on the host")
+            raise Transient("the host sent less than was asked for")
+        return b"".join(pieces)
+
+    def _copy(self, reply: "Reply", span: Span) -> None:
+        stop = reply.range[1] if reply.range else ENDLESS
+        # A split leaves at least SHARE bytes, so it never cuts into the block being read.
+        while data := self._read(reply, max(0, min(BLOCK, min(stop, span.stop) - span.start))):
+            crc = zlib.crc32(data)
+            with self.lock:
+                self._check()
+                self.partial.write(data, span.start, crc)
+                span.start += len(data)
+
+    def _ended(self, reply: "Reply", position: int) -> bool:
+        """Tell the end of a file of unknown size from a cut."""
+        if reply.status == 200 and "chunked" in reply.headers.get("Transfer-Encoding", "").lower():
+            return True
+        with self.link.get({"Range": f"bytes={position}-"}) as more:
+            if more.status == 206:
+                return more.range is not None and more.range[1] <= position
+            return more.status == 416 or more.length in (None, position)
+
+
+def _differ(one: object, other: object) -> bool:
+    return one is not None and other is not None and one != other

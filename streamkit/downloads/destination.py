@@ -37,7 +37,7 @@ def checksum_of(path: Path, like: str, tick: Callable[[], None]) -> str:
     algorithm = like.partition(":")[0]
     digest = hashlib.new(algorithm, usedforsecurity=False)
     with open(path, "rb") as file:
-        while data := file.read(4 * BLOCK):
+        while data := file.read(BLOCK):
             digest.update(data)
             tick()
     return f"{algorithm}:{digest.hexdigest()}"
@@ -147,7 +147,7 @@ class Destination:
         if self.on_drive:
             whole = self.state / f"{self.key}.copy"
             with open(partial.path, "rb") as source, open(whole, "wb") as copy:
-                while data := source.read(4 * BLOCK):
+                while data := source.read(BLOCK):
                     copy.write(data)
                     self.tick()
         elif not (boot := _boot()):

@@ -17,7 +17,7 @@ from streamkit import files
 from streamkit.errors import DownloadError
 
 VERSION = 1
-BLOCK = 1 << 18
+BLOCK = 1 << 20
 # The largest block that a log may name.
 LARGEST = 1 << 24
 

@@ -1,6 +1,7 @@
 """Filling a partial download from one link, over one connection or several."""
 
 import threading
+import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ OVERLAP = 1 << 14
 # The least that is worth a connection of its own.
 SHARE = 4 << 20
 RESTARTS = 4
+# Seconds that a slow connection may spend filling one block.
+PATIENCE = 0.5
 ENDLESS = 1 << 62
 
 
@@ -253,12 +256,14 @@ class Round:
             self._spawn()
 
     def _read(self, reply: "Reply", count: int, exact: bool = False) -> bytes:
-        pieces = []
+        pieces, deadline = [], time.monotonic() + PATIENCE
         try:
             while count and (piece := reply.read(count)):
                 self._check()
                 pieces.append(piece)
                 count -= len(piece)
+                if not exact and time.monotonic() > deadline:
+                    break
         except Transient:
             # Keep what came before a cut. The next read raises again.
             if exact or not pieces:
@@ -278,6 +283,7 @@ class Round:
                 self._check()
                 self.partial.write(data, span.start, crc)
                 span.start += len(data)
+            del data  # Or each connection would hold two blocks.
 
     def _ended(self, reply: "Reply", position: int) -> bool:
         """Tell the end of a file of unknown size from a cut."""

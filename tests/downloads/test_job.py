@@ -15,7 +15,7 @@ def test_pause_on_a_stalled_host_and_resume(tmp_path):
         job = Job(host.url, tmp_path)
         assert (job.state, job.done, job.total, job.error) == ("new", 0, None, None)
         job.start()
-        until(lambda: job.done == 2 * MIB and job.speed > 0)
+        until(lambda: job.done > MIB and job.speed > 0)
         with pytest.raises(TimeoutError):
             job.wait(0.01)
         job.pause()
@@ -27,7 +27,7 @@ def test_pause_on_a_stalled_host_and_resume(tmp_path):
         job.pause()
         job.start()
     assert (job.state, job.done) == ("done", len(DATA))
-    assert len(host.starts) == 2 and host.starts[1] > MIB
+    assert len(host.starts) == 2 and host.starts[1] > MIB // 2
 
 
 def test_start_again_after_a_failure(tmp_path):

@@ -73,7 +73,7 @@ def test_power_cut_loses_bytes_that_the_log_lists(tmp_path):
         with open(next(tmp_path.rglob("*.log")), "ab") as log:
             log.write(b'{"block":[52')
         assert download(host.url, tmp_path).read_bytes() == DATA
-    assert min(host.starts) > MIB
+    assert min(host.starts) > MIB // 2
 
 
 def test_full_disk(tmp_path, monkeypatch):
@@ -90,7 +90,7 @@ def test_full_disk(tmp_path, monkeypatch):
             download(host.url, tmp_path, connections=1)
         assert not (tmp_path / "data.bin").exists()
         assert download(host.url, tmp_path).read_bytes() == DATA
-    assert host.starts[1] > 2 * MIB
+    assert host.starts[1] > MIB
 
 
 @pytest.mark.parametrize("connections", [1, 4])
@@ -116,7 +116,7 @@ def test_resume_repeats_little(tmp_path, connections):
                 parts = tmp_path.rglob("*.part")
                 return sum(os.stat(part).st_blocks * 512 for part in parts)
 
-            until(lambda: written() >= connections * 5 * MIB)
+            until(lambda: written() >= connections * 4 * MIB)
             process.kill()
         host.always = {"most": MIB}
         assert download(host.url, tmp_path, connections=1).read_bytes() == data

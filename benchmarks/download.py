@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from streamkit.downloads.download import download
 from tests.downloads.server import MIB, Host, content
 
-REPEATS = 5
+REPEATS = 9
 
 
 def serve(pipe, size, rate):

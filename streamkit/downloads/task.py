@@ -15,7 +15,6 @@ from streamkit.downloads.partial import BLOCK, Partial, Record, read_at
 from streamkit.downloads.transfer import Transfer
 from streamkit.errors import DownloadError
 
-AUTO_CONNECTIONS = 8
 MOST_CONNECTIONS = 32
 
 
@@ -193,9 +192,9 @@ def _parse_checksum(checksum: str) -> str:
     return text
 
 
-def _parse_connections(connections: int | str) -> int:
+def _parse_connections(connections: int | str) -> int | None:
     if connections == "auto":
-        return AUTO_CONNECTIONS
+        return None
     if not isinstance(connections, int) or not 1 <= connections <= MOST_CONNECTIONS:
         raise ValueError(
             f"connections={connections!r} is not understood. "

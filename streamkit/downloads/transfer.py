@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 OVERLAP = 1 << 14
 # The least that is worth a connection of its own.
 SHARE = 4 << 20
+# On a fast link, more connections only compete for the cores: eight ran at half the speed of two.
+FEW, MANY, FAST = 2, 8, 128 << 20
 RESTARTS = 4
 # Seconds that a slow connection may spend filling one block.
 PATIENCE = 0.5
@@ -46,7 +48,8 @@ class Span:
 class Transfer:
     link: "Link"
     partial: Partial
-    connections: int
+    # None starts with FEW, and goes up to MANY if they are slow.
+    connections: int | None
     # Whether the caller has a checksum, which makes joining safe without a validator.
     checked: bool
     # Sees the header and the bytes held before any are written, and may raise to stop.
@@ -94,6 +97,8 @@ class Round:
         self.replies: set[Reply] = set()
         self.admitted = self.spread = False
         self.workers = 0
+        self.width = transfer.connections or FEW
+        self.since = (0.0, 0)  # the time and the bytes held when the connections were spread
         self.error: BaseException | None = None
         self.over = threading.Event()
 
@@ -103,6 +108,7 @@ class Round:
             while not self.over.wait(0.05):
                 self.transfer.tick()
                 self.partial.checkpoint()
+                self._widen()
         finally:
             with self.lock:
                 self.over.set()
@@ -248,12 +254,19 @@ class Round:
         return position
 
     def _spread(self) -> None:
-        self.spread = True
-        connections = self.transfer.connections
-        while len(self.spans) < connections and self._split():
+        self.spread, self.since = True, (time.monotonic(), self.partial.held.size)
+        while len(self.spans) < self.width and self._split():
             pass
-        for _ in range(min(connections, len(self.spans)) - 1):
+        for _ in range(min(self.width, len(self.spans)) - self.workers):
             self._spawn()
+
+    def _widen(self) -> None:
+        with self.lock:
+            seconds, size = time.monotonic() - self.since[0], self.partial.held.size - self.since[1]
+            may = self.transfer.connections is None and self.width < MANY and self.spread
+            if may and seconds > 0.1 and size < FAST * seconds and not self.over.is_set():
+                self.width = MANY
+                self._spread()
 
     def _read(self, reply: "Reply", count: int, exact: bool = False) -> bytes:
         pieces, deadline = [], time.monotonic() + PATIENCE

@@ -11,7 +11,10 @@ from streamkit.sources import links
 from streamkit.sources.names import Names, decode, encode, narrow
 from streamkit.sources.ordering import sorted_rows
 
-_LITTER = (b"__macosx", b".ds_store", b"thumbs.db", b"desktop.ini", b".ipynb_checkpoints")
+_LITTER = (
+    *(b"__macosx", b".ds_store", b"thumbs.db", b"desktop.ini"),
+    *(b".ipynb_checkpoints", b".streamkit"),
+)
 _SUSPECT = (b"//", b"/./", b"/._", *_LITTER)
 _BATCH = 1 << 13
 

@@ -34,12 +34,15 @@ if TYPE_CHECKING:
     from streamkit.memory.usage import usage
     from streamkit.sources.locate import open
     from streamkit.sources.source import Source
+    from streamkit.widgets.download import Download
+    from streamkit.widgets.monitor import monitor
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CachedDataset",
     "CelebA",
+    "Download",
     "DownloadError",
     "EmptyCacheHook",
     "Field",
@@ -58,6 +61,7 @@ __all__ = [
     "download",
     "folds",
     "guard",
+    "monitor",
     "open",
     "pack",
     "release",
@@ -67,6 +71,7 @@ __all__ = [
 _MODULES = {
     "CachedDataset": "datasets.cached",
     "CelebA": "datasets.celeba",
+    "Download": "widgets.download",
     "EmptyCacheHook": "memory.hook",
     "Field": "datasets.fields",
     "Fold": "datasets.folds",
@@ -78,6 +83,7 @@ _MODULES = {
     "download": "downloads.download",
     "folds": "datasets.folds",
     "guard": "memory.guard",
+    "monitor": "widgets.monitor",
     "open": "sources.locate",
     "pack": "datasets.pack",
     "release": "memory.release",

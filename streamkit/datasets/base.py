@@ -345,7 +345,13 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
     def _cached_share(self) -> float:
         if self._cache is None or not len(self):
             return 0.0
-        return float(self._cache.ram.has(self._slots(self._rows)).mean())
+        rows = self._rows[:: 1 + len(self) // 20_000]  # the panel asks every second
+        return float(self._cache.ram.has(self._slots(rows)).mean())
+
+    def _title(self) -> str:
+        """A short name: the location from its archive on, or its last two folders."""
+        parts = self._name.replace("\\", "/").rstrip("/#").split("/")
+        return "/".join(parts[-1:] if "." in parts[-1] else parts[-2:])
 
 
 class _Printed(str):

@@ -93,6 +93,7 @@ def _each_fold(
 ) -> Iterator[Fold]:
     for index in range(fold_of.max() + 1):
         registry.mark("fold", f"fold {index}")
+        registry.tick()
         try:
             yield Fold(index, train.subset(fold_of != index), val.subset(fold_of == index))
         finally:  # also reached after `break` or an exception, whose traceback is left for %debug

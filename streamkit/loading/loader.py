@@ -134,13 +134,14 @@ class Loader:
                 batch, count = [self._deliver(ready.batch)], ready.samples
                 del ready
                 meter.samples += count
-                meter.waited += time.perf_counter() - asked
+                meter.delivered = time.perf_counter()
+                meter.waited += meter.delivered - asked
                 if bar is not None:
                     bar.update()
                 if count:
                     yield batch.pop()
         finally:
-            meter.ended = time.perf_counter()
+            meter.running = False
             engine.stop()
             if bar is not None:
                 bar.close()
@@ -156,7 +157,8 @@ class Meter:
 
     def __init__(self) -> None:
         self.started = time.perf_counter()
-        self.ended: float | None = None
+        self.delivered = self.started
+        self.running = True
         self.samples = 0
         self.waited = 0.0
 

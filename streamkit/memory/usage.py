@@ -15,6 +15,7 @@ class Usage:
     prefetch: int
     budget: int
     disk: int
+    disk_budget: int
     process: int
     limit: int
     available: int
@@ -56,6 +57,7 @@ def usage() -> Usage:
         prefetch=book.total(PREFETCH),
         budget=book.budget,
         disk=disk.used(disk.folder()),
+        disk_budget=book.disk_budget,
         process=process_bytes(),
         limit=ram.limit,
         available=ram.available,

@@ -1,0 +1,1 @@
+"""Showing things in a notebook, with core ipywidgets 7 or 8."""

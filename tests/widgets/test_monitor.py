@@ -1,0 +1,174 @@
+import gc
+import re
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import streamkit as sk
+from streamkit.memory import gpu
+from streamkit.widgets.panel import Panel
+from tests.data import class_images, write_zip
+from tests.kernels import kernel
+
+
+@pytest.fixture
+def panel():
+    sk.release()
+    yield (made := Panel())
+    made.close()
+
+
+def page(panel):
+    return "".join(getattr(widget, "value", "") for widget in panel._made)
+
+
+def click(panel, label):
+    next(button for button in panel.buttons if button.description == label).click()
+    return panel._note.value
+
+
+def blocks():
+    data = sk.CachedDataset([np.ones(10 << 20, np.uint8)] * 5)
+    list(data), list(data)
+    return data
+
+
+def test_outside_a_notebook_it_prints_text(capsys, small_zip):
+    data, threads = sk.ImageDataset(small_zip), threading.active_count()
+    sk.monitor()
+    out = capsys.readouterr().out
+    assert "RAM" in out and f"small.zip: {len(data)} samples, 0% cached" in out
+    assert threading.active_count() <= threads
+
+
+def test_it_shows_datasets_the_loader_folds_and_releases(panel, small_zip):
+    for fold in sk.folds(sk.ImageDataset(small_zip), 2):
+        list(sk.Loader(fold.val, 4))
+        for _ in sk.Loader(fold.train, 4):
+            panel.refresh()
+    html = page(panel)
+    assert html.count(">small.zip <") == 1 and "100% cached" in html and "% hits" in html
+    assert "images/s" in html and "waits for data" in html
+    assert "fold 0" in html or "fold 1" in html or html.count("stroke-dasharray") >= 2
+    assert "sk-release" in html and "peak " in html and ("No GPU" in html or sk.usage().gpus)
+
+
+def test_gpus_and_hostile_names_are_shown_as_text(panel, tmp_path, monkeypatch):
+    device = gpu.Gpu("T4 <i>", 1 << 30, 2 << 30, 15 << 30, 3 << 30, 88)
+    monkeypatch.setattr(gpu, "gpus", lambda: (device, device))
+    data = sk.ImageDataset(write_zip(tmp_path / '"><img src=x onerror=f()>.zip', class_images(3)))
+    panel.refresh()
+    html = page(panel) + panel._release_one(len(panel._shown) - 1)
+    assert len(data) and "<img" not in html and "&lt;img" in html and "T4 <i>" not in html
+    assert "GPU 1 · T4" in html and "of 15.0 GiB" in html and "2.00 GiB reserved · 88% busy" in html
+
+
+@pytest.mark.parametrize("label", ["Release all", "Release cache", "Release", "Free GPU"])
+def test_buttons_say_what_they_freed(panel, label):
+    data = blocks()
+    panel.refresh()
+    if label == "Release":
+        panel._rows[len(panel._shown) - 1].children[1].click()
+    note = panel._note.value if label == "Release" else click(panel, label)
+    assert bool(data._cache.ram.size) == (label == "Free GPU")
+    if label != "Free GPU":
+        assert 45 <= float(re.search(r"Released ([\d.]+) MiB of RAM", note)[1]) < 90
+
+
+def test_the_budget_control(panel):
+    sk.configure(memory="128MiB")
+    assert "96.0 MiB" in click(panel, "−") and sk.usage().budget == 96 << 20
+    click(panel, "+"), click(panel, "+")
+    assert sk.usage().budget == 192 << 20 and "192 MiB" in panel._budget.value
+
+
+def test_largest_variables_on_request(panel, monkeypatch):
+    monkeypatch.setattr("__main__.embeddings", np.zeros(32 << 20, np.uint8), raising=False)
+    panel.refresh()
+    assert "embeddings" not in page(panel)
+    assert re.search("embeddings.*32.0 MiB", click(panel, "Largest variables"))
+
+
+def test_it_holds_no_dataset_and_late_or_concurrent_clicks_are_harmless(panel):
+    data = blocks()
+    panel.refresh()
+    gone = weakref.ref(data), weakref.ref(data._cache)
+    del data
+    gc.collect()
+    assert not any(ref() for ref in gone)
+    notes = []
+    panel._note.observe(lambda change: notes.append(change.new), "value")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda button: button.click(), panel.buttons * 2))
+    assert notes and not any("failed" in note for note in notes)
+
+
+@pytest.fixture(scope="module")
+def notebook(kernel_python):
+    with kernel(kernel_python) as running:
+        running.run("import threading, time, ipywidgets, numpy as np, streamkit as sk")
+        yield running
+
+
+def messages(notebook, code):
+    seen = []
+    notebook.client.execute_interactive(code, output_hook=seen.append, timeout=60)
+    assert not [message["content"] for message in seen if message["msg_type"] == "error"]
+    return seen
+
+
+@pytest.mark.parametrize("code", ["sk.monitor()", "sk.monitor()\npass", "m = sk.monitor()"])
+def test_one_panel_is_shown_and_replaces_the_last(notebook, code):
+    count = "print(len(ipywidgets.widgets.widget._instances if ipywidgets.version_info[0] > 7 else ipywidgets.Widget.widgets))"
+    count = count.replace("ipywidgets.version_info[0] > 7", "ipywidgets.__version__ > '8'")
+    notebook.run("sk.monitor()")
+    before = notebook.run(count)
+    kinds = [message["msg_type"] for message in messages(notebook, code)]
+    assert kinds.count("display_data") == 1 and "execute_result" not in kinds
+    assert notebook.run("print(sum('monitor' in t.name for t in threading.enumerate()))") == "1"
+    assert int(notebook.run(count)) == int(before)
+
+
+def test_without_its_thread_it_refreshes_between_batches_and_after_the_cell(notebook):
+    notebook.run(
+        "sk.Loader; m = sk.monitor(); m._closed.set(); m._thread.join(); m._closed.clear()"
+    )
+
+    def redraws(code):
+        sent = [
+            m["content"]["data"] for m in messages(notebook, code) if m["msg_type"] == "comm_msg"
+        ]
+        return sum("<svg" in str(data) for data in sent)
+
+    idle = redraws("time.sleep(2.5)")
+    assert 1 <= idle <= 2
+    assert redraws("for _ in sk.Loader(range(25), num_workers=0): time.sleep(0.1)") >= idle + 2
+
+
+def test_a_click_is_served_mid_cell_and_queued_cells_keep_their_order(notebook):
+    if notebook.run("import ipykernel; print(ipykernel.version_info[0])") != "6":
+        pytest.skip("ipykernel 7 needs a front end that uses subshells: see test_browser")
+    ours, theirs = notebook.run("""
+        log = []
+        data = sk.CachedDataset([np.ones(1 << 20)] * 4); list(data)
+        other = ipywidgets.Button(); other.on_click(lambda _: log.append("other"))
+        buttons = {b.description: b for b in sk.monitor()._panel.buttons}
+        print(buttons["Release all"].comm.comm_id, other.comm.comm_id)
+    """).split()
+    client = notebook.client
+    client.execute(
+        "for _ in sk.Loader(range(600), num_workers=0):\n"
+        "    time.sleep(0.05)\n"
+        "    if not data._cache.ram.size: log.append('freed'); break"
+    )
+    time.sleep(0.3)
+    client.execute("log.append('first')")
+    for comm_id in (theirs, ours):
+        content = {"comm_id": comm_id, "data": {"method": "custom", "content": {"event": "click"}}}
+        client.shell_channel.send(client.session.msg("comm_msg", content))
+    client.execute("log.append('second')")
+    assert notebook.run("print(*log)") == "freed first other second"

@@ -11,6 +11,19 @@ from streamkit.units import parse_size
 
 chosen: dict[str, Any] = {}
 
+# Far above what datasets hold, and low enough that a hostile or broken file is refused quickly.
+LIMITS = {
+    "max_depth": 4,
+    "max_members": 50_000_000,
+    "max_member_size": 64 << 30,
+    "max_pixels": 1_000_000_000,
+}
+
+
+def limit(name: str) -> int:
+    """One of `LIMITS`, as `configure` left it."""
+    return int(chosen.get(name, LIMITS[name]))
+
 
 def size(name: str, whole: int, default: str) -> int:
     """Resolve a size setting to bytes. A percentage is of `whole`."""

@@ -14,7 +14,7 @@ import torch.utils.data
 from PIL import Image
 
 from streamkit import progress
-from streamkit.datasets import preview
+from streamkit.datasets import preview, summary
 from streamkit.datasets.labels import Catalog, examples
 from streamkit.datasets.tally import Stats, Tally
 from streamkit.errors import LabelError, SampleError, StreamkitError
@@ -77,6 +77,10 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
 
     def _picture(self, row: int) -> Image.Image:
         raise NotImplementedError
+
+    def _estimate(self, rows: np.ndarray) -> float | None:
+        """The mean size of these rows in the cache, if it can be had without user code."""
+        return None
 
     def _set_transform(self, transform: Any) -> None:
         self._transform = transform
@@ -251,6 +255,9 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
             f"<{type(self).__name__} {self._name!r}: {len(self):,} samples, {classes}"
             f"{self._cached_share():.0%} cached>"
         )
+
+    def _repr_html_(self) -> str:
+        return summary.html(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A plain DataLoader pickles its dataset for spawned workers, and pickle cannot carry

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from streamkit import markup
 from streamkit.datasets import splits
 from streamkit.datasets.base import BaseDataset
 from streamkit.datasets.labels import examples
+from streamkit.datasets.summary import class_counts
 from streamkit.errors import LabelError
 from streamkit.memory import registry
 from streamkit.memory.release import release
@@ -31,6 +33,12 @@ class Fold:
 
     def __repr__(self) -> str:
         return f"<Fold {self.index}: {len(self.train):,} train, {len(self.val):,} val>"
+
+    def _repr_html_(self) -> str:
+        counts = zip(self.val.classes, *map(class_counts, (self.train, self.val)), strict=False)
+        bars = [(name, a + b, f"{a:,} train, {b:,} val") for name, a, b in counts]
+        sizes = [("train", f"{len(self.train):,} samples"), ("val", f"{len(self.val):,} samples")]
+        return markup.card(f"Fold {self.index}", sizes, markup.bars(bars))
 
 
 def folds(

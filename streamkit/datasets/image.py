@@ -127,6 +127,9 @@ class ImageDataset(BaseDataset):
         data = self._source._read_at(self._members[row])
         return decode_image(data, self._describe(row), self._options)
 
+    def _estimate(self, rows: np.ndarray) -> float:
+        return float(np.mean([self._heads.plan.run_head(self._picture(r)).nbytes for r in rows]))
+
     def _verify(self, row: int) -> None:
         self._picture(row)
 

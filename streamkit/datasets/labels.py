@@ -24,7 +24,7 @@ class Catalog:
     keys: Names
     targets: np.ndarray
     classes: list[str] = field(default_factory=list)
-    columns: dict[str, Names] = field(default_factory=dict)
+    columns: dict[str, Names | np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.targets.flags.writeable = False

@@ -15,6 +15,7 @@ from streamkit.datasets.prepared import PreparedDataset
 from streamkit.decode import formats
 from streamkit.decode.image import DECODERS, ImageOptions
 from streamkit.errors import LabelError, SourceError
+from streamkit.memory.holders import measure
 from streamkit.sources import locate
 from streamkit.sources.names import Names
 from streamkit.sources.source import Source
@@ -138,6 +139,9 @@ class StreamDataset(PreparedDataset):
     def _prepare(self, row: int) -> Any:
         sample = self._read(row)
         return sample if self._prepare_step is None else self._prepare_step(sample)
+
+    def _estimate(self, rows: np.ndarray) -> float | None:
+        return None if self._cached_code() else measure(self._read(rows[0]))[0]
 
     def _verify(self, row: int) -> None:
         self._read(row)

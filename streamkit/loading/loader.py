@@ -76,7 +76,6 @@ class Loader:
         self._context = context_for(multiprocessing_context)
         self._allowance = Allowance()
         self._engines = registry.Roll()
-        self._meter: Meter | None = None
         # At exit, a thread that is still inside torch would abort the interpreter.
         weakref.finalize(self, _stop, self._engines)
         registry.loaders.add(self)
@@ -123,7 +122,7 @@ class Loader:
                 engine.stop()
 
     def _pass(self, engine: Engine, batches: int) -> Iterator[Any]:
-        meter = self._meter = Meter()
+        last = time.perf_counter()
         bar = bars.bar("Loading", batches, "batches") if self._progress else None
         try:
             for _ in range(batches):
@@ -133,15 +132,14 @@ class Loader:
                 # In a list, so that this frame does not keep the batch once the user drops it.
                 batch, count = [self._deliver(ready.batch)], ready.samples
                 del ready
-                meter.samples += count
-                meter.delivered = time.perf_counter()
-                meter.waited += meter.delivered - asked
+                now = time.perf_counter()
+                registry.deliveries.append(registry.Delivery(now, count, now - last, now - asked))
+                last = now
                 if bar is not None:
                     bar.update()
                 if count:
                     yield batch.pop()
         finally:
-            meter.running = False
             engine.stop()
             if bar is not None:
                 bar.close()
@@ -150,17 +148,6 @@ class Loader:
         if self._device is None:
             return batch
         return map_tensors(batch, lambda tensor: tensor.to(self._device))
-
-
-class Meter:
-    """How one pass is going, for the panel."""
-
-    def __init__(self) -> None:
-        self.started = time.perf_counter()
-        self.delivered = self.started
-        self.running = True
-        self.samples = 0
-        self.waited = 0.0
 
 
 def _stop(engines: registry.Roll) -> None:

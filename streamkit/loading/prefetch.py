@@ -30,7 +30,7 @@ class Allowance:
         self._ledger = book = ledger()
         self._row = row = book.claim(PREFETCH)
         self._size = self._scratch = self._workers = 0
-        self._running = False
+        self.running = False
         self._allowed = -1
         self._depth = 0
         if row is not None:
@@ -43,11 +43,11 @@ class Allowance:
         return self._depth
 
     def start(self, workers: int) -> None:
-        self._workers, self._running = workers, True
+        self._workers, self.running = workers, True
         self.fit()
 
     def stop(self) -> None:
-        self._running = False
+        self.running = False
         self.fit()
 
     def observe(self, size: int, scratch: int) -> bool:
@@ -58,7 +58,7 @@ class Allowance:
         return larger
 
     def give_up_buffers(self) -> None:
-        if not self._running:
+        if not self.running:
             self.buffers.trim(0)
             self._hold(0)
 
@@ -66,12 +66,12 @@ class Allowance:
         """Choose the depth, claim its bytes, and have the caches make way."""
         book = self._ledger
         self._allowed = allowed = book.allowed
-        if not self._running:
+        if not self.running:
             if book.room() < 0:
                 self.buffers.trim(0)
             self._hold(min(allowed, self.buffers.keep * self._size))
             return
-        running = (loader for loader in registry.loaders if loader._allowance._running)
+        running = (loader for loader in registry.loaders if loader._allowance.running)
         others = sum(one._allowance._held() for one in running if one._allowance is not self)
         depth = 2 * self._workers if self._size else 0
         # A batch for each worker is worth most of the budget. More only smooths out hiccups.

@@ -1,5 +1,6 @@
 """Changing the settings of a running process."""
 
+import numbers
 import os
 
 from streamkit import settings
@@ -15,6 +16,10 @@ def configure(
     home: str | os.PathLike[str] | None = None,
     *,
     progress: bool | None = None,
+    max_depth: int | None = None,
+    max_members: int | None = None,
+    max_member_size: Size | None = None,
+    max_pixels: int | None = None,
 ) -> None:
     """Set the budgets and the scratch folder. Arguments left out keep their value.
 
@@ -29,6 +34,10 @@ def configure(
         home: The folder for indexes and caches of what is opened from now on. Default:
             ``STREAMKIT_HOME``, or the user's cache folder.
         progress: False hides progress bars, as ``STREAMKIT_PROGRESS=0`` does.
+        max_depth: How deep archives may lie within archives. Default: 4.
+        max_members: The most files in one source. Default: 50 million.
+        max_member_size: The most that one file in an archive may expand to. Default: 64 GiB.
+        max_pixels: The most pixels in one image. Default: one billion.
 
     Example::
 
@@ -37,7 +46,13 @@ def configure(
     for size in (memory, disk):
         if size is not None:
             parse_size(size, 0)
+    limits = {"max_depth": max_depth, "max_members": max_members, "max_pixels": max_pixels}
+    for name, value in limits.items():
+        if value is not None and not (isinstance(value, numbers.Real) and value >= 0):
+            raise ValueError(f"{name} must be a number that is not negative, not {value!r}.")
     given = {
+        **limits,
+        "max_member_size": None if max_member_size is None else parse_size(max_member_size, 0),
         "memory": memory,
         "disk": disk,
         "home": None if home is None else os.path.abspath(os.path.expanduser(home)),

@@ -4,7 +4,7 @@ import collections
 import time
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Roll:
@@ -25,11 +25,23 @@ class Roll:
 
 caches = Roll()
 datasets = Roll()
-loaders = Roll()  # each has `close()`, `_fit()`, `_allowance` and `_meter`
+loaders = Roll()  # each has `close()`, `_fit()` and `_allowance`
 panels = Roll()  # each has `tick()`
 
 # (time, "fold" or "release", label), for the timeline
 events: collections.deque[tuple[float, str, str]] = collections.deque(maxlen=256)
+
+
+class Delivery(NamedTuple):
+    """One batch: when it came, the seconds since the one before, and how many were a wait."""
+
+    time: float
+    samples: int
+    seconds: float
+    waited: float
+
+
+deliveries: collections.deque[Delivery] = collections.deque(maxlen=256)
 
 
 def mark(kind: str, label: str) -> None:

@@ -5,6 +5,7 @@ import gc
 import sys
 from dataclasses import dataclass
 
+from streamkit import markup
 from streamkit.memory import gpu, ipython, registry
 from streamkit.memory.holders import Holder, find_holders
 from streamkit.memory.usage import process_bytes
@@ -24,6 +25,11 @@ class Released:
         if self.holders:
             text += f" Still held by: {', '.join(map(str, self.holders[:5]))}."
         return text
+
+    def _repr_html_(self) -> str:
+        facts = [("RAM", format_size(self.ram)), ("GPU", format_size(self.gpu))]
+        facts += [("still held by", str(holder)) for holder in self.holders[:8]]
+        return markup.card("Released", facts)
 
 
 def release(cache: bool = True, *, history: bool = True) -> Released:

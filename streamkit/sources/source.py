@@ -1,11 +1,13 @@
 """The object that `sk.open` returns."""
 
+import collections
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from streamkit import markup
 from streamkit.errors import SourceError
 from streamkit.memory.pressure import require
 from streamkit.sources.names import Names, encode
@@ -83,6 +85,20 @@ class Source:
     def __repr__(self) -> str:
         count = f"{len(self):,} file{'' if len(self) == 1 else 's'}"
         return f"<Source {self._location!r}: {count}, {format_size(self._sizes.sum(dtype=float))}>"
+
+    def _repr_html_(self) -> str:
+        some = self._names[:: 1 + len(self) // 50_000]
+        tops = collections.Counter("".join(name.partition("/")[:2]) for name in some)
+        folders = [(top, n * len(self) // len(some)) for top, n in tops.items() if top[-1] == "/"]
+        about = "" if len(some) == len(self) else "about "
+        facts = [
+            ("location", self._location),
+            ("files", f"{len(self):,}, {format_size(self._sizes.sum(dtype=float))}"),
+            *[("first", name) for name in self._names[:1]],
+        ]
+        return markup.card(
+            "Source", facts, markup.bars([(t, n, f"{about}{n:,}") for t, n in folders])
+        )
 
     # The rest is for streamkit's other layers. Positions are those of `names`.
 

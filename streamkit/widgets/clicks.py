@@ -1,13 +1,12 @@
 """Serving clicks on our own buttons while a cell is running.
 
-Ipykernel 6, which Colab and Kaggle run, queues a click behind the running cell. This takes ours out
-of that queue and leaves everything else in order. It relies on private attributes, so it does
-nothing where they are missing, and clicks then wait for the cell to end. Ipykernel 7 needs no help:
-JupyterLab sends it clicks on another thread.
+A kernel queues a click behind the running cell, unless the front end sends it to a subshell, which
+JupyterLab no longer does by default. This takes ours out of the queue and leaves everything else in
+order. It relies on private attributes of ipykernel 6 and 7, so it does nothing where they are
+missing, and clicks then wait for the cell to end.
 """
 
 import json
-import sys
 import threading
 from collections.abc import Collection
 from typing import Any
@@ -16,46 +15,66 @@ from streamkit.memory import ipython
 
 
 def serve(comm_ids: Collection[str]) -> None:
-    """Handle the messages that are waiting for these widgets."""
-    if (kernel := _queueing_kernel()) is None:
+    """Handle the clicks that are waiting for these buttons."""
+    kernel = getattr(ipython.shell(), "kernel", None)
+    if kernel is None or threading.current_thread() is not threading.main_thread():
         return
+    try:
+        clicks = (_from_queue if hasattr(kernel, "msg_queue") else _from_stream)(kernel, comm_ids)
+    except AttributeError:  # a kernel that is built differently
+        return
+    for raw in clicks:
+        identities, frames = kernel.session.feed_identities(raw, copy=False)
+        try:
+            message = kernel.session.deserialize(frames, content=True, copy=False)
+        except ValueError:  # a bad signature, which the kernel would drop too
+            continue
+        kernel.comm_manager.comm_msg(None, identities, message)
+
+
+def allow_subshells(button: Any) -> None:
+    """Ipykernel 7.4 would send a click back to the busy shell that made the button."""
+    if hasattr(button.comm, "_reply_subshell_for"):
+        button.comm._reply_subshell_for = lambda data, chosen: chosen
+
+
+def _from_queue(kernel: Any, comm_ids: Collection[str]) -> list[Any]:
+    """Ipykernel 6 moves messages from its socket to a queue of (number, handler, arguments)."""
     import zmq
 
-    kernel.shell_stream.flush(zmq.POLLIN)  # moves what has arrived into the queue
     queue = kernel.msg_queue._queue
-    for item in list(queue):
-        if found := _message_for(comm_ids, kernel, item):
-            queue.remove(item)
-            identities, frames = found
-            try:
-                message = kernel.session.deserialize(frames, content=True, copy=False)
-            except ValueError:  # a bad signature, which the kernel would drop too
-                continue
-            kernel.comm_manager.comm_msg(kernel.shell_stream, identities, message)
+    kernel.shell_stream.flush(zmq.POLLIN)
+    ours = [item for item in queue if item[2] and _is_click(kernel, item[2][0], comm_ids)]
+    for item in ours:
+        queue.remove(item)
+    return [item[2][0] for item in ours]
 
 
-def _queueing_kernel() -> Any:
-    kernel = getattr(ipython.shell(), "kernel", None)
-    version = getattr(sys.modules.get("ipykernel"), "version_info", (0,))
-    usable = (
-        version[0] == 6
-        and threading.current_thread() is threading.main_thread()
-        and hasattr(getattr(kernel, "msg_queue", None), "_queue")
-        and hasattr(getattr(kernel, "shell_stream", None), "flush")
-        and hasattr(kernel, "comm_manager")
-    )
-    return kernel if usable else None
+def _from_stream(kernel: Any, comm_ids: Collection[str]) -> list[Any]:
+    """Ipykernel 7 makes a task of each message. The tasks take turns once the cell has ended."""
+    import zmq
 
+    stream = kernel.shell_channel_thread.manager.get_shell_channel_to_subshell_pair(None).to_stream
+    schedule, ours = stream._recv_callback, list[Any]()
 
-def _message_for(comm_ids: Collection[str], kernel: Any, item: Any) -> tuple[Any, Any] | None:
-    """Look at a queued message without deserialising it, which can be done only once."""
+    def sort(raw: Any) -> Any:
+        return ours.append(raw) if _is_click(kernel, raw, comm_ids) else schedule(raw)
+
+    stream._recv_callback = sort
     try:
-        _, _, (raw,) = item
-        identities, frames = kernel.session.feed_identities(raw, copy=False)
+        stream.flush(zmq.POLLIN)
+    finally:
+        stream._recv_callback = schedule
+    return ours
+
+
+def _is_click(kernel: Any, raw: Any, comm_ids: Collection[str]) -> bool:
+    """Look at a message without deserialising it, which can be done only once."""
+    try:
+        _, frames = kernel.session.feed_identities(raw, copy=False)
         if json.loads(frames[1].bytes)["msg_type"] != "comm_msg":
-            return None
+            return False
         content = json.loads(frames[4].bytes)
-        ours = content["comm_id"] in comm_ids and content["data"]["method"] == "custom"
+        return bool(content["comm_id"] in comm_ids and content["data"]["method"] == "custom")
     except (ValueError, LookupError, TypeError, AttributeError):
-        return None
-    return (identities, frames) if ours else None
+        return False

@@ -107,10 +107,7 @@ class _View:
         self._resume = ipywidgets.Button(description="Resume", layout={"width": "auto"})
         for button in (self._pause, self._resume):
             button.on_click(self._click)
-            # Ipykernel 7.4 would hand a click to the shell that last wrote to the button, which
-            # is the busy one, instead of the subshell that the front end chose.
-            if hasattr(button.comm, "_reply_subshell_for"):
-                button.comm._reply_subshell_for = lambda data, chosen: chosen
+            clicks.allow_subshells(button)
         self._buttons = ipywidgets.HBox([self._pause, self._resume]).add_class("sk-buttons")
         style = ipywidgets.HTML(render.STYLE, layout={"display": "none"})
         self.widget = ipywidgets.VBox([style, self._text, self._buttons]).add_class("sk-panel")

@@ -14,7 +14,7 @@ from streamkit.memory.holders import find_holders
 from streamkit.memory.release import release
 from streamkit.memory.usage import process_bytes, usage
 from streamkit.units import format_size
-from streamkit.widgets import reading, render
+from streamkit.widgets import clicks, reading, render
 
 # Made up front: a widget made later, from a thread, may never reach Colab's front end.
 _ROWS = 6
@@ -102,6 +102,7 @@ class Panel:
     def _button(self, label: str, action: Callable[[], str], style: str = "sk-plain") -> Any:
         button = ipywidgets.Button(description=label, layout={"width": "auto"}).add_class(style)
         button.on_click(lambda _: self._act(action))
+        clicks.allow_subshells(button)
         self.buttons.append(button)
         return self._keep(button)
 

@@ -59,11 +59,14 @@ def _datasets() -> list[Cached]:
 
 
 def _loading() -> Loading | None:
-    """The pass that is running, or else the latest."""
-    meters = [loader._meter for loader in registry.loaders if loader._meter]
-    meters = [meter for meter in meters if meter.samples]
-    if not meters:
+    recent = list(registry.deliveries)
+    if not recent:
         return None
-    meter = max(meters, key=lambda meter: meter.delivered)
-    seconds = max(meter.delivered - meter.started, 1e-9)
-    return Loading(meter.samples / seconds, min(1, meter.waited / seconds), meter.running)
+    # Over the last few seconds, whichever loaders and passes they belong to.
+    recent = [one for one in recent if one.time > recent[-1].time - 5]
+    seconds = max(sum(one.seconds for one in recent), 1e-9)
+    return Loading(
+        sum(one.samples for one in recent) / seconds,
+        sum(one.waited for one in recent) / seconds,
+        any(loader._allowance.running for loader in registry.loaders),
+    )

@@ -51,8 +51,8 @@ STYLE = """<style>
   overflow-wrap: anywhere; }
 .sk-panel .sk-buttons { margin-top: 6px; padding-top: 9px; border-top: 1px solid var(--sk-line); }
 .sk-panel .jupyter-button.widget-button { height: 26px; margin: 2px 6px 2px 0; padding: 0 11px;
-  border: 1px solid var(--sk-line); border-radius: 7px; background: var(--sk-soft); box-shadow: none;
-  color: var(--sk-text); font: 500 12px/24px system-ui, sans-serif; }
+  border: 1px solid var(--sk-line); border-radius: 7px; background: var(--sk-soft);
+  box-shadow: none; color: var(--sk-text); font: 500 12px/24px system-ui, sans-serif; }
 .sk-panel .jupyter-button.widget-button:hover { background: var(--sk-line); box-shadow: none; }
 .sk-panel .jupyter-button.widget-button.sk-main { border-color: #0d8276; background: #0d8276;
   color: #fff; }
@@ -69,7 +69,8 @@ def overview(
     now: Reading, history: Sequence[Point], events: Iterable[tuple[float, str, str]]
 ) -> str:
     tiles = [*_gpus(now.usage), _loader(now.loading), _disk(now.usage)]
-    return f'{_ram(now)}{_timeline(now.time, history, events)}<div class="sk-tiles">{"".join(tiles)}</div>'
+    timeline = _timeline(now.time, history, events)
+    return f'{_ram(now)}{timeline}<div class="sk-tiles">{"".join(tiles)}</div>'
 
 
 def dataset(row: Cached) -> str:
@@ -140,7 +141,7 @@ def _ram(now: Reading) -> str:
 def _timeline(
     now: float, history: Sequence[Point], events: Iterable[tuple[float, str, str]]
 ) -> str:
-    width, height, floor, roof = 728, 118, 100, 34
+    width, height, floor, roof = 728, 126, 102, 34
     span = min(WINDOW, max(20, now - history[0].time))
     points = [point for point in history if point.time >= now - span - 0.01]
     peak = max(points, key=lambda point: point.process)
@@ -154,7 +155,8 @@ def _timeline(
     def text(
         at: float, level: float, words: str, anchor: str = "start", opacity: float = 0.68
     ) -> str:
-        return f'<text x="{at}" y="{level}" text-anchor="{anchor}" opacity="{opacity}">{escape(words)}</text>'
+        where = f'x="{at}" y="{level}" text-anchor="{anchor}"'
+        return f'<text {where} opacity="{opacity}">{escape(words)}</text>'
 
     shapes = []
     for colour, opacity, sizes in (
@@ -163,9 +165,9 @@ def _timeline(
     ):
         line = " ".join(f"{x(p.time)},{y(size)}" for p, size in zip(points, sizes, strict=True))
         shapes.append(
-            f'<polygon points="{x(points[0].time)},{floor} {line} {x(now)},{floor}" fill="{colour}" '
-            f'opacity="{opacity}"/><polyline points="{line}" fill="none" stroke="{colour}" '
-            'stroke-width="1.6" stroke-linejoin="round"/>'
+            f'<polygon points="{x(points[0].time)},{floor} {line} {x(now)},{floor}" '
+            f'fill="{colour}" opacity="{opacity}"/><polyline points="{line}" fill="none" '
+            f'stroke="{colour}" stroke-width="1.6" stroke-linejoin="round"/>'
         )
     labelled = -width
     for moment, kind, label in events:
@@ -195,15 +197,15 @@ def _timeline(
         ),
         text(
             8,
-            height - 3,
+            height - 5,
             f"this kernel, last {span / 60:.0f} min"
             if span > 90
             else f"this kernel, last {span:.0f} s",
         ),
-        f'<text x="{width - 8}" y="{height - 3}" text-anchor="end" opacity=".8">'
+        f'<text x="{width - 8}" y="{height - 5}" text-anchor="end" opacity=".8">'
         f'<tspan fill="{_ALARM}">▲</tspan> release</text>',
     ]
-    return f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="RAM over time">{"".join(shapes)}</svg>'
+    return f'<svg viewBox="0 0 {width} {height}" role="img">{"".join(shapes)}</svg>'
 
 
 def _tile(title: str, figure: str, aside: str, bar: str, detail: str) -> str:
@@ -244,7 +246,7 @@ def _loader(loading: Loading | None) -> str:
         f"{loading.rate:,.0f}",
         "images/s",
         _bar([(loading.waiting, _PREFETCH)], 1),
-        f"training waits for data {loading.waiting:.0%} of the time",
+        f"waits for data {loading.waiting:.0%} of the time",
     )
 
 

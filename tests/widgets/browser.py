@@ -36,11 +36,16 @@ def notebook_page(python, classic, folder, cells, theme="Light", scale=1):
     with _server(python, classic, folder) as url, playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=QUIET)
         page = browser.new_page(viewport={"width": 1300, "height": 1400}, device_scale_factor=scale)
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(60_000)
         page.goto(f"{url}/{'notebooks' if classic else 'lab/tree'}/a.ipynb?token=test")
         if classic:
             page.wait_for_function("window.Jupyter?.notebook?.kernel?.widget_manager !== undefined")
             page.wait_for_function("Jupyter.notebook.kernel.is_connected()")
+            # The widget manager drops what is displayed before it has loaded the kernel's state.
+            page.wait_for_function(
+                "!Jupyter.notebook.kernel_busy && Jupyter.notebook.kernel.info_reply?.status"
+            )
+            page.wait_for_timeout(2500)
         else:
             page.wait_for_function(
                 "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"

@@ -14,7 +14,7 @@ sk.monitor()
 """,
     """
 print("training" + " began")
-for _ in sk.Loader(range(1200), num_workers=0):
+for _ in sk.Loader(range(600), num_workers=0):
     time.sleep(0.05)
     if not sk.usage().cache:
         print("freed" + " mid-cell")

@@ -123,8 +123,7 @@ def messages(notebook, code):
 
 @pytest.mark.parametrize("code", ["sk.monitor()", "sk.monitor()\npass", "m = sk.monitor()"])
 def test_one_panel_is_shown_and_replaces_the_last(notebook, code):
-    count = "print(len(ipywidgets.widgets.widget._instances if ipywidgets.version_info[0] > 7 else ipywidgets.Widget.widgets))"
-    count = count.replace("ipywidgets.version_info[0] > 7", "ipywidgets.__version__ > '8'")
+    count = "print(len(get_ipython().kernel.comm_manager.comms))"
     notebook.run("sk.monitor()")
     before = notebook.run(count)
     kinds = [message["msg_type"] for message in messages(notebook, code)]
@@ -150,8 +149,6 @@ def test_without_its_thread_it_refreshes_between_batches_and_after_the_cell(note
 
 
 def test_a_click_is_served_mid_cell_and_queued_cells_keep_their_order(notebook):
-    if notebook.run("import ipykernel; print(ipykernel.version_info[0])") != "6":
-        pytest.skip("ipykernel 7 needs a front end that uses subshells: see test_browser")
     ours, theirs = notebook.run("""
         log = []
         data = sk.CachedDataset([np.ones(1 << 20)] * 4); list(data)
@@ -171,4 +168,27 @@ def test_a_click_is_served_mid_cell_and_queued_cells_keep_their_order(notebook):
         content = {"comm_id": comm_id, "data": {"method": "custom", "content": {"event": "click"}}}
         client.shell_channel.send(client.session.msg("comm_msg", content))
     client.execute("log.append('second')")
-    assert notebook.run("print(*log)") == "freed first other second"
+    log = notebook.run("print(*log)").split()
+    # Ipykernel 7 itself lets other widgets' messages overtake a waiting cell.
+    assert log in (["freed", "first", "other", "second"], ["freed", "other", "first", "second"])
+
+
+def test_a_click_on_a_subshell_is_served_with_no_loader_running(notebook):
+    if notebook.run("import ipykernel; print(ipykernel.version_info[0])") == "6":
+        pytest.skip("subshells came with ipykernel 7")
+    client = notebook.client
+    client.control_channel.send(client.session.msg("create_subshell_request", {}))
+    subshell = client.get_control_msg(timeout=30)["content"]["subshell_id"]
+    comm_id = notebook.run("""
+        data = sk.CachedDataset([np.ones(1 << 20)] * 4); list(data)
+        print({b.description: b for b in sk.monitor()._panel.buttons}["Release all"].comm.comm_id)
+    """)
+    client.execute(
+        "for _ in range(400):\n    time.sleep(0.05 * bool(held := data._cache.ram.size))"
+    )
+    time.sleep(0.3)
+    content = {"comm_id": comm_id, "data": {"method": "custom", "content": {"event": "click"}}}
+    message = client.session.msg("comm_msg", content)
+    message["header"]["subshell_id"] = subshell
+    client.shell_channel.send(message)
+    assert notebook.run("print(held)") == "0"

@@ -7,6 +7,7 @@ import os
 import re
 import stat
 import warnings
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -54,13 +55,29 @@ def open(location: Location, *, encoding: str | None = None) -> Source:
         raise failed(text, error) from error
     for warning in reader.index.warnings:
         warnings.warn(f"{reader.location}: {warning}", stacklevel=2)
-    source = Source(reader)
+    above = [] if "://" in text else Path(text).expanduser().parents
+    source = Source(reader, "", [partial(_look, str(p.absolute())) for p in above])
     if inner and source._find(inner) >= 0:
         raise SourceError(
             f"{text} is a file inside an archive, and only folders inside one can be opened. "
             f"Read it with sk.open({reader.location!r}).read({inner!r}), or extract it."
         )
     return source._under(inner)
+
+
+def read_file(location: str | os.PathLike[str]) -> bytes:
+    """The bytes of one file, whose path or URL may go through archives."""
+    text = os.fsdecode(location)
+    if os.path.isfile(path := os.path.expanduser(text)):
+        return Path(path).read_bytes()
+    reader, inner = _reader(text, None)
+    return Source(reader).read(inner)
+
+
+def _look(folder: str, path: str) -> tuple[bytes, str] | None:
+    with contextlib.suppress(SourceError):
+        return read_file(os.path.join(folder, path)), os.path.join(folder, path)
+    return None
 
 
 def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:

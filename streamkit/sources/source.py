@@ -1,6 +1,8 @@
 """The object that `sk.open` returns."""
 
 import collections
+import posixpath
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any, BinaryIO
@@ -16,6 +18,9 @@ from streamkit.sources.reader import Reader, join
 from streamkit.sources.storage import digest
 from streamkit.units import format_size
 
+# A folder or archive above a source: gives the bytes and description of a file in it, or None.
+Place = Callable[[str], tuple[bytes, str] | None]
+
 
 class Source:
     """The files of a folder or archive, read where they lie. Get one from `sk.open`.
@@ -28,8 +33,8 @@ class Source:
             first = source.read(source.names[0])
     """
 
-    def __init__(self, reader: Reader, folder: str = "") -> None:
-        self._reader, self._folder = reader, folder
+    def __init__(self, reader: Reader, folder: str = "", above: Sequence[Place] = ()) -> None:
+        self._reader, self._folder, self._above = reader, folder, above
         self._rows = span(reader.index.names, folder)
         self._names = reader.index.names
         self._location, self._identity = reader.location, reader.identity
@@ -80,7 +85,7 @@ class Source:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self._reader, self._folder)
+        return Source, (self._reader, self._folder, self._above)
 
     def __repr__(self) -> str:
         count = f"{len(self):,} file{'' if len(self) == 1 else 's'}"
@@ -136,7 +141,18 @@ class Source:
             return self
         if not span(self._names, folder):
             raise self._missing("folder", folder)
-        return Source(self._reader, f"{self._folder}/{folder}" if self._folder else folder)
+        return Source(self._reader, posixpath.join(self._folder, folder), self._above)
+
+    def _nearby(self, path: str) -> tuple[bytes, str] | None:
+        """The bytes and description of a file in this source, or else in the nearest folder or
+        archive above it in its location."""
+        whole, parts = Source(self._reader), self._folder.split("/")
+        for depth in range(len(parts), -1, -1):
+            if (
+                i := whole._find(posixpath.normpath(posixpath.join("", *parts[:depth], path)))
+            ) >= 0:
+                return whole._read_at(i), whole._describe(i)
+        return next(filter(None, (place(path) for place in self._above)), None)
 
     def _row(self, name: str) -> int:
         if not isinstance(name, str):

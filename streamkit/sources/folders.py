@@ -25,7 +25,7 @@ class FolderReader(Reader):
 
     def __init__(self, root: str, location: str) -> None:
         self.root, self._may_recover = root, files.is_network(root)
-        builder, state = Builder("size"), hashlib.sha256()
+        builder, state = Builder(location, "size"), hashlib.sha256()
         skipped: list[str] = []
         with progress.bar(f"Listing {location}", None, unit=" files") as bar:
             for name, status in _walk(root, location, skipped):

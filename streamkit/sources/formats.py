@@ -1,12 +1,16 @@
 """Telling what a file is from its content, and opening it as that."""
 
+import re
+
+from streamkit import settings
 from streamkit.errors import SourceError
-from streamkit.sources import saved, tars, unpack, zip_index, zips
+from streamkit.sources import limits, saved, tar_of_tars, tars, unpack, zip_index, zips
 from streamkit.sources.blocks import Blocks
 from streamkit.sources.index import Index
-from streamkit.sources.reader import Reader
+from streamkit.sources.reader import ArchiveReader
 from streamkit.sources.remote import MountedFile, not_streamable
 from streamkit.sources.storage import Storage, damaged_archive, digest
+from streamkit.sources.tar_fields import BLOCK, RECORD, is_empty, is_header
 
 _UNSUPPORTED = {
     b"7z\xbc\xaf\x27\x1c": "a 7z archive",
@@ -17,11 +21,22 @@ _UNSUPPORTED = {
 }
 
 
-def open_archive(storage: Storage, encoding: str | None) -> Reader:
+def is_sample(name: str) -> bool:
+    """Whether this names one sample that happens to be a zip or compressed."""
+    return name.lower().endswith((".npz", ".nii.gz"))
+
+
+def open_archive(storage: Storage, encoding: str | None, depth: int = 1) -> ArchiveReader:
+    """`depth` counts this archive and those that it lies in."""
+    if is_sample(storage.location):
+        raise SourceError(
+            f"{storage.location} is one sample, not an archive. Open the folder that holds it."
+        )
+    limits.check_depth(storage.location, depth)
     identity = digest(storage.identity(), encoding)
-    address, head = storage.address, storage.read(0, tars.RECORD)
+    address, head = storage.address, storage.read(0, RECORD)
     # A tar is tested for first: it starts with a name, which could look like any mark.
-    is_tar = tars.is_header(head[: tars.BLOCK]) or tars.is_empty(head, storage.size)
+    is_tar = is_header(head[:BLOCK]) or is_empty(head, storage.size)
     if not is_tar:
         if module := unpack.compression(head):
             _require_local(storage, "a compressed tar can only be read from its start")
@@ -33,12 +48,20 @@ def open_archive(storage: Storage, encoding: str | None) -> Reader:
 
     def build() -> Index:
         try:
-            return (tars.build if is_tar else zip_index.build)(storage, encoding)
+            if is_tar:
+                return tar_of_tars.flatten(storage, tars.build(storage, encoding), encoding, depth)
+            return zip_index.build(storage, encoding)
         finally:
             storage.verify()  # a file that is still being written is neither listed nor damaged
 
-    index = saved.load_or_build(address, identity, build)
-    return (tars.TarReader if is_tar else zips.ZipReader)(storage, identity, index)
+    # An index is only as good as the limits that it was built under.
+    key = digest(identity, settings.limit("max_depth"), settings.limit("max_members"))
+    index = saved.load_or_build(address, key, build)
+    if is_tar:
+        return tars.TarReader(storage, address, identity, index)
+    if zips.DEFLATE64 in index.columns["method"]:
+        zips.codec(storage.location, zips.DEFLATE64)
+    return zips.ZipReader(storage, address, identity, index)
 
 
 def _require_local(storage: Storage, why: str) -> None:
@@ -55,6 +78,11 @@ def _require_zip(storage: Storage, head: bytes) -> None:
             raise SourceError(
                 f"{location} is {what}, which is not supported. Extract it and open the folder."
             )
+    if (
+        re.search(r"\.(z|zip\.\d)\d\d$", location, re.IGNORECASE)
+        and zip_index.find_end(storage) < 0
+    ):
+        raise zip_index.split_error(location)
     if head[257:262] == b"ustar" and not head.startswith(zips.MARK):
         raise damaged_archive(location, "it has no whole header at its start")
     if head.startswith(zips.MARK) or zip_index.find_end(storage) >= 0:

@@ -7,7 +7,7 @@ from itertools import compress
 
 import numpy as np
 
-from streamkit.sources import links
+from streamkit.sources import limits, links
 from streamkit.sources.names import Names, decode, encode, narrow
 from streamkit.sources.ordering import sorted_rows
 
@@ -45,7 +45,8 @@ class _Column:
 class Builder:
     """Collects members in their stored order, holding Python objects for only a few at once."""
 
-    def __init__(self, *columns: str) -> None:
+    def __init__(self, location: str, *columns: str) -> None:
+        self._location = location
         self.warnings: list[str] = []
         self._links: list[links.Link] = []
         self._blob = io.BytesIO()
@@ -67,6 +68,14 @@ class Builder:
         if name := decode(tidy(encode(name))):
             target = decode(tidy(encode(target))) if hard else target
             self._links.append(links.Link(name, target, hard, self._count))
+            limits.check_members(self._location, self._count + len(self._links))
+
+    def include(self, prefix: bytes, names: Names, *columns: np.ndarray) -> None:
+        """Add the files of another index, with `prefix` before each name."""
+        for at in range(0, len(names), _BATCH):
+            some = slice(at, at + _BATCH)
+            table = np.stack([column[some].astype(np.uint64) for column in columns], axis=1)
+            self.extend([prefix + encode(name) for name in names[some]], table)
 
     def extend(self, names: list[bytes], table: np.ndarray) -> None:
         """Add many files: names in UTF-8, and a row of `table` for each."""
@@ -77,6 +86,7 @@ class Builder:
             names = list(compress(names, names))
         self._blob.write(b"".join(names))
         self._count += len(names)
+        limits.check_members(self._location, self._count + len(self._links))
         lengths = np.fromiter(map(len, names), np.int64, len(names))
         for column, numbers in zip(self._columns.values(), (*table.T, lengths), strict=True):
             column.extend(numbers)
@@ -86,7 +96,7 @@ class Builder:
         columns = {key: self._columns.pop(key).array() for key in list(self._columns)}
         names = Names.packed(self._blob.getvalue(), columns.pop("length"))
         if self._links:
-            names, rows = links.resolve(names, self._links, self.warnings)
+            names, rows = links.resolve(self._location, names, self._links, self.warnings)
         else:
             rows = sorted_rows(names)
             names = names.take(rows)

@@ -1,15 +1,22 @@
 """Links inside an archive, followed as they would be after extraction."""
 
 from bisect import bisect_left
-from itertools import count, islice
+from collections.abc import Iterator
+from functools import cache
+from itertools import chain, count, islice
 from typing import NamedTuple
 
 import numpy as np
 
+from streamkit import settings
+from streamkit.errors import SourceError
+from streamkit.memory.pressure import require
+from streamkit.sources import limits
 from streamkit.sources.names import Names
 from streamkit.sources.ordering import find, span
 
 _MOST_HOPS = 40  # as on Linux
+_BYTES_PER_NAME = 300  # while names are Python objects
 
 
 class Link(NamedTuple):
@@ -19,31 +26,55 @@ class Link(NamedTuple):
     files_before: int  # how many files were stored before it
 
 
-def resolve(stored: Names, links: list[Link], warnings: list[str]) -> tuple[Names, np.ndarray]:
+def resolve(
+    location: str, stored: Names, links: list[Link], warnings: list[str]
+) -> tuple[Names, np.ndarray]:
     """The sorted names of files and links together, and the row in `stored` that each reads."""
     files, targets, broken = _replay(stored, links)
     names, rows = _sort(files)
     ordered = sorted(targets)
+    real_of = {link: _follow(link, targets) for link in ordered}
 
-    def expand(alias: str, inside: tuple[str, ...]) -> None:
-        """Add as `alias` whatever the last of the links in `inside` leads to."""
-        real = _follow(inside[-1], targets)
-        if real is None or len(inside) > _MOST_HOPS:
+    @cache
+    def reach(real: str) -> tuple[range, range]:
+        """The files at or below `real`, and the links below it."""
+        if (at := find(names, real)) >= 0:
+            return range(at, at + 1), range(0)
+        below = range(bisect_left(ordered, f"{real}/"), bisect_left(ordered, f"{real}0"))
+        return span(names, real), below
+
+    def expand(alias: str, inside: tuple[str, ...]) -> Iterator[tuple[str, int, range]]:
+        """For the last link in `inside` and each below it: its alias, how much of a name that
+        replaces, and the files that it leads to."""
+        real = real_of[inside[-1]]
+        if real is None or len(inside) > _MOST_HOPS or not any(reach(real)):
             broken.add(inside[-1])
-        elif (at := find(names, real)) >= 0:
-            files[alias] = rows.item(at)
+            yield alias, 0, range(0)
         # A link to a folder that is being listed would be a loop.
-        elif real and not any(link.startswith(f"{real}/") for link in inside):
-            below = ordered[bisect_left(ordered, f"{real}/") : bisect_left(ordered, f"{real}0")]
-            if not below and not span(names, real):
-                broken.add(inside[-1])
-            for at in span(names, real):
-                files[alias + names[at][len(real) :]] = rows.item(at)
-            for link in below:
-                expand(alias + link[len(real) :], (*inside, link))
+        elif not real or any(link.startswith(f"{real}/") for link in inside):
+            yield alias, 0, range(0)
+        else:
+            yield alias, len(real), reach(real)[0]
+            for link in map(ordered.__getitem__, reach(real)[1]):
+                yield from expand(alias + link[len(real) :], (*inside, link))
 
-    for link in ordered:
-        expand(link, (link,))
+    def aliases() -> Iterator[tuple[str, int, range]]:
+        return chain.from_iterable(expand(link, (link,)) for link in ordered)
+
+    # A few links to folders of links can stand for billions of names, so count before listing.
+    total, most_steps = len(files), 4 * len(ordered) + settings.limit("max_members") // 1000 + 1000
+    for steps, (_, _, found) in enumerate(aliases()):
+        total += len(found)
+        limits.check_members(f"{location}, with its links,", total)
+        if steps > most_steps:
+            raise SourceError(
+                f"{location} has links to folders of links, which multiply past {steps:,}. "
+                "If that is expected, raise the limit with sk.configure(max_members=...)."
+            )
+    require(_BYTES_PER_NAME * (total - len(files)), f"Following the links in {location}")
+    for alias, replaced, found in aliases():
+        for at in found:
+            files[alias + names[at][replaced:]] = rows.item(at)
     if broken:
         warnings.append(left_out(sorted(broken), "links that lead to no file in it"))
     return _sort(files)

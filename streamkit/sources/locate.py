@@ -7,82 +7,130 @@ import os
 import re
 import stat
 import warnings
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
 from streamkit import files
 from streamkit.errors import SourceError
+from streamkit.sources import limits, patterns
 from streamkit.sources.blocks import Blocks
 from streamkit.sources.folders import FolderReader
 from streamkit.sources.formats import open_archive
+from streamkit.sources.merged import MergedReader
+from streamkit.sources.nested import descend, inside, within
 from streamkit.sources.reader import Reader
 from streamkit.sources.remote import BucketFile, HttpFile, MountedFile
-from streamkit.sources.source import Source
+from streamkit.sources.source import Place, Source
 from streamkit.sources.storage import LocalFile, failed
 
-Location = str | os.PathLike[str] | Source
+_One = str | os.PathLike[str] | Source
+Location = _One | Sequence[_One]
+
+
+class _Absent(SourceError):
+    """Nothing is at the path, as opposed to something that cannot be read."""
 
 
 def open(location: Location, *, encoding: str | None = None) -> Source:
-    """Open a folder, zip, tar or compressed tar, or a folder inside one, without extracting it.
+    """Open a folder, zip, tar or compressed tar, or a path into one, without extracting it.
 
-    A zip or plain tar can also be streamed from a URL.
+    A zip or plain tar can also be streamed from a URL. A list or glob of any of these is merged,
+    as if all had been extracted into one folder.
     The format comes from the content, not the extension. `encoding` is that of the names in an
     archive that does not say, such as ``"gbk"`` for a zip from Chinese Windows.
 
     Example::
 
-        source = sk.open("competition.zip/train_images")
+        source = sk.open("competition.zip/train.zip/cat")
         data = source.read(source.names[0])
     """
     if isinstance(location, Source):
         return location
-    if not isinstance(location, str | os.PathLike):
-        raise TypeError(
-            f"Expected the path of a folder or archive, not a {type(location).__name__}."
-        )
     if encoding is not None:
         encoding = codecs.lookup(encoding).name
-    text = os.fsdecode(location)
-    if not text or "\0" in text:
-        raise SourceError(f"{text!r} is not a path. Give the path of a folder or archive.")
-    try:
-        reader, inner = _reader(text, encoding)
-    except PermissionError as error:
-        raise SourceError(f"{text} cannot be opened: permission denied. Check its mode.") from error
-    except OSError as error:
-        raise failed(text, error) from error
-    for warning in reader.index.warnings:
-        warnings.warn(f"{reader.location}: {warning}", stacklevel=2)
-    above = [] if "://" in text else Path(text).expanduser().parents
-    source = Source(reader, "", [partial(_look, str(p.absolute())) for p in above])
-    if inner and source._find(inner) >= 0:
-        raise SourceError(
-            f"{text} is a file inside an archive, and only folders inside one can be opened. "
-            f"Read it with sk.open({reader.location!r}).read({inner!r}), or extract it."
-        )
-    return source._under(inner)
+    parts: list[Source] = []
+    notes: list[str] = []
+    count = 0
+    for one in location if isinstance(location, list | tuple) else [location]:
+        for part in [one] if isinstance(one, Source) else _sources(one, encoding, notes):
+            if parts and not isinstance(one, Source):
+                part.close()  # there may be more parts than descriptors
+            parts.append(part)
+            limits.check_members(
+                f"{parts[0]._location}, with the other parts,", count := count + len(part)
+            )
+    if not parts:
+        raise SourceError("The list of locations is empty. Check the pattern that made it.")
+    source = parts[0]
+    if len(parts) > 1:
+        reader = MergedReader(parts, f"{source._location} and {len(parts) - 1:,} more")
+        notes += [f"{reader.location}: {warning}" for warning in reader.index.warnings]
+        above = [partial(inside, part) for part in parts if part._folder]
+        source = Source(reader, "", [*above, *(place for part in parts for place in part._above)])
+    for note in dict.fromkeys(notes):
+        warnings.warn(note, stacklevel=2)
+    return source
 
 
 def read_file(location: str | os.PathLike[str]) -> bytes:
     """The bytes of one file, whose path or URL may go through archives."""
-    text = os.fsdecode(location)
-    if os.path.isfile(path := os.path.expanduser(text)):
-        return Path(path).read_bytes()
-    reader, inner = _reader(text, None)
-    return Source(reader).read(inner)
+    return _read(os.fsdecode(location), None)
 
 
-def _look(folder: str, path: str) -> tuple[bytes, str] | None:
-    with contextlib.suppress(SourceError):
-        return read_file(os.path.join(folder, path)), os.path.join(folder, path)
+def _read(text: str, encoding: str | None) -> bytes:
+    with _explained(text):
+        if os.path.isfile(path := os.path.expanduser(text)):
+            return Path(path).read_bytes()
+        if os.path.isdir(path):
+            raise _Absent(f"{text} is a folder. Give the path of a file.")
+        reader, inner = _reader(text, encoding)
+        whole, inner = descend(Source(reader), inner, encoding, [])[:2]
+        if whole._find(inner) < 0:
+            raise _Absent(str(whole._missing("file", inner)))
+        return whole.read(inner)
+
+
+def _on_disk(folder: str, encoding: str | None, path: str) -> tuple[bytes, str] | None:
+    with contextlib.suppress(_Absent):
+        return _read(os.path.join(folder, path), encoding), os.path.join(folder, path)
     return None
+
+
+def _sources(location: object, encoding: str | None, notes: list[str]) -> Iterator[Source]:
+    """All that one path, URL or pattern stands for. Adds their warnings to `notes`."""
+    if not isinstance(location, str | os.PathLike):
+        raise TypeError(
+            f"Expected the path of a folder or archive, not a {type(location).__name__}."
+        )
+    written = os.fsdecode(location)
+    if not written or "\0" in written:
+        raise SourceError(f"{written!r} is not a path. Give the path of a folder or archive.")
+    for text in patterns.expand(written):
+        with _explained(text):
+            reader, inner = _reader(text, encoding)
+            above: list[Place] = [partial(inside, Source(reader))]
+            if not patterns.is_url(text):
+                folders = Path(os.path.expanduser(reader.location)).parents
+                above += [partial(_on_disk, str(path.absolute()), encoding) for path in folders]
+            notes += [f"{reader.location}: {warning}" for warning in reader.index.warnings]
+            yield from within(Source(reader, "", above), inner, encoding, notes, 1)
+
+
+@contextlib.contextmanager
+def _explained(text: str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise SourceError(f"{text} cannot be opened: permission denied. Check its mode.") from error
+    except OSError as error:
+        raise failed(text, error) from error
 
 
 def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:
     """Open the longest part of the path that exists. Also returns the rest of the path."""
-    if re.match(r"\w{2,}://", text):
+    if patterns.is_url(text):
         return _remote_reader(text, encoding)
     written = Path(text)
     for outer in (written, *written.parents):
@@ -107,7 +155,8 @@ def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:
             "Save it to a file and open that."
         )
     where = "" if os.path.isabs(os.path.expanduser(text)) else f" (looked in {os.getcwd()})"
-    raise SourceError(f"{text} does not exist{where}. Check the path, or download it first.")
+    fault = "does not exist" + " and matches nothing" * patterns.is_glob(text)
+    raise _Absent(f"{text} {fault}{where}. Check the path, or download it first.")
 
 
 def _remote_reader(text: str, encoding: str | None) -> tuple[Reader, str]:
@@ -119,7 +168,9 @@ def _remote_reader(text: str, encoding: str | None) -> tuple[Reader, str]:
     if parts := re.fullmatch(
         r"([^?]*?://[^?]+?/[^?]*?\.(?:zip|tar))/([^?]*)(\?.*)?", url, re.IGNORECASE
     ):
+        remote: HttpFile | BucketFile | None = None
         with contextlib.suppress(SourceError):  # a folder on the host can have such a name too
             remote = kind(parts[1] + (parts[3] or ""))
+        if remote:
             return open_archive(Blocks(remote), encoding), unquote(parts[2]).strip("/")
     return open_archive(Blocks(kind(url)), encoding), unquote(inner).strip("/")

@@ -1,5 +1,6 @@
 """Sorting and searching `Names` by code point, in little memory."""
 
+import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import pairwise
@@ -37,6 +38,18 @@ def span(names: Names, folder: str) -> range:
     if not folder:
         return range(len(names))
     return range(_bisect(names, folder + "/"), _bisect(names, folder + chr(ord("/") + 1)))
+
+
+def spelling(names: Names, path: str) -> str:
+    """`path` with its accents composed or not as they are in `names`: macOS takes them apart."""
+    if path.isascii():
+        return path
+    spelt = [""]
+    for part in path.split("/"):
+        forms = dict.fromkeys([part, *(unicodedata.normalize(f, part) for f in ("NFC", "NFD"))])
+        tries = [f"{above}/{form}" if above else form for above in spelt for form in forms]
+        spelt = [name for name in tries if find(names, name) >= 0 or span(names, name)]
+    return spelt[0] if spelt else path
 
 
 def _bisect(names: Names, name: str) -> int:

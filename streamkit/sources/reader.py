@@ -5,7 +5,8 @@ from concurrent.futures import Future
 from typing import BinaryIO
 
 from streamkit.sources.index import Index
-from streamkit.sources.storage import Storage
+from streamkit.sources.storage import Storage, digest
+from streamkit.sources.views import Slice
 
 
 class Reader(ABC):
@@ -25,6 +26,10 @@ class Reader(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def opens_whole(self, row: int) -> bool:
+        """Whether `open` would hold all of the member in memory."""
+        return False
+
     def ahead(self, rows: list[int], now: bool) -> list[Future[None]]:
         """Start fetching these members, if they are far away."""
         return []
@@ -34,13 +39,23 @@ class Reader(ABC):
 
 
 class ArchiveReader(Reader):
-    def __init__(self, storage: Storage, identity: str, index: Index) -> None:
+    def __init__(self, storage: Storage, address: str, identity: str, index: Index) -> None:
         super().__init__(storage.location, identity, index)
         self.storage, self.is_remote = storage, storage.is_remote
+        self.address = address  # of the user's file, even if `storage` is a copy in scratch
 
     @abstractmethod
     def _extent(self, row: int) -> tuple[int, int]:
         """The offset and count of the bytes that reading a member touches."""
+
+    @abstractmethod
+    def member(self, row: int) -> Storage:
+        """A member's bytes, for opening it as an archive in turn."""
+
+    def _slice(self, row: int, storage: Storage, start: int, size: int) -> Slice:
+        name = self.index.names[row]
+        address, identity = f"{self.address}/{name}", digest(self.identity, name)
+        return Slice(storage, start, size, self.describe(row), address, identity)
 
     def ahead(self, rows: list[int], now: bool) -> list[Future[None]]:
         return self.storage.ahead(map(self._extent, rows), now)

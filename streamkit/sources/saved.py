@@ -18,7 +18,7 @@ from streamkit.sources.names import Names
 from streamkit.sources.storage import digest
 
 # Raise this whenever the same archive would give a different index.
-VERSION = 1
+VERSION = 2
 
 
 def load_or_build(address: str, identity: str, build: Callable[[], Index]) -> Index:

@@ -1,6 +1,7 @@
 """The object that `sk.open` returns."""
 
 import collections
+import io
 import posixpath
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -9,11 +10,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from streamkit import markup
-from streamkit.errors import SourceError
+from streamkit import markup, settings
+from streamkit.errors import SampleError, SourceError
 from streamkit.memory.pressure import require
+from streamkit.sources import limits
 from streamkit.sources.names import Names, encode
-from streamkit.sources.ordering import find, span
+from streamkit.sources.ordering import find, span, spelling
 from streamkit.sources.reader import Reader, join
 from streamkit.sources.storage import digest
 from streamkit.units import format_size
@@ -66,7 +68,10 @@ class Source:
 
         Example: ``pandas.read_csv(source.open("train.csv"))``.
         """
-        return self._reader.open(self._row(name))
+        row = self._row(name)
+        if self._reader.opens_whole(row):
+            return io.BytesIO(self._read_at(row - self._rows.start))
+        return self._reader.open(row)
 
     def close(self) -> None:
         """Close the archive's file. A later read opens it again.
@@ -114,7 +119,10 @@ class Source:
         return sizes[self._rows.start : self._rows.stop].astype(np.int64)
 
     def _read_at(self, i: int) -> bytes:
-        if (size := self._sizes.item(i)) > 1 << 24:
+        size = self._sizes.item(i)
+        if size > settings.limit("max_member_size"):
+            limits.check_size(self._describe(i), size, SampleError)
+        if size > 1 << 24:
             require(2 * size, self._describe(i))  # the bytes, and what they are decoded to
         return self._reader.read(self._rows[i])
 
@@ -127,8 +135,9 @@ class Source:
         return self._reader.ahead((positions + self._rows.start).tolist(), now)
 
     def _find(self, name: str) -> int:
-        """The position of `name`, or -1."""
-        return find(self._names, name)
+        """The position of `name`, or -1. Accents may be composed or not."""
+        at = find(self._names, name)
+        return at if at >= 0 or name.isascii() else find(self._names, spelling(self._names, name))
 
     def _describe(self, i: int) -> str:
         """Location and name together, for messages."""
@@ -136,7 +145,7 @@ class Source:
 
     def _under(self, folder: str) -> "Source":
         """A view of one folder, with names relative to it. It shares the index and the file."""
-        folder = folder.strip("/")
+        folder = spelling(self._names, folder.strip("/"))
         if not folder:
             return self
         if not span(self._names, folder):

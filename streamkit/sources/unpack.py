@@ -1,17 +1,20 @@
-"""Turning a compressed tar into a plain one in the scratch folder, so that it can be shuffled."""
+"""Decompressing an archive once into the scratch folder, so that it can be read out of order."""
 
 import contextlib
 import importlib
 import io
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from streamkit import files, progress, settings
 from streamkit.errors import SourceError, StorageError
-from streamkit.sources import saved, tars
+from streamkit.sources import limits, saved, tars
 from streamkit.sources.storage import LocalFile, Storage, Window, damaged_archive, digest
+from streamkit.sources.tar_fields import BLOCK, RECORD, is_empty, is_header, shown
+from streamkit.sources.views import Slice
 from streamkit.units import format_size
 
 _MODULES = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"\x5d\0\0": "lzma"}
@@ -27,10 +30,27 @@ def compression(head: bytes) -> str | None:
 
 def unpacked(storage: Storage, module: str) -> LocalFile:
     """The plain tar inside `storage`, written now unless it has been before."""
+    return _once(storage, "tar", lambda out: _write_tar(storage, module, out))
+
+
+def spooled(member: Storage, pieces: Iterator[bytes]) -> LocalFile:
+    """A compressed `member` as a file, written from `pieces` unless it has been before."""
+
+    def write(out: BinaryIO) -> None:
+        with progress.bar(f"Unpacking {member.location}", member.size) as bar:
+            _require_room(member.location, out, member.size)
+            for piece in pieces:
+                bar.update(out.write(piece))
+
+    limits.check_size(member.location, member.size)
+    return _once(member, "member", write)
+
+
+def _once(storage: Storage, suffix: str, write: Callable[[BinaryIO], None]) -> LocalFile:
     location, folder = storage.location, settings.scratch("unpacked")
     if folder is None:
         raise StorageError(
-            f"{location} is a compressed tar and has to be unpacked, but {settings.home()} cannot "
+            f"{location} is compressed and has to be unpacked, but {settings.home()} cannot "
             "be written. Choose another scratch folder with sk.configure(home=...)."
         )
     stem = digest(storage.address)
@@ -38,45 +58,75 @@ def unpacked(storage: Storage, module: str) -> LocalFile:
     try:
         with saved.turn(folder / stem):
             # The size is in the name, which shows up a copy that was cut short afterwards.
-            for old in folder.glob(f"{stem}.*.tar"):
-                if old.name == f"{version}.{old.stat().st_size}.tar":
+            for old in folder.glob(f"{stem}.*.{suffix}"):
+                if old.name == f"{version}.{old.stat().st_size}.{suffix}":
                     return LocalFile(str(old), location)
                 with contextlib.suppress(OSError):
                     old.unlink()
-            path = folder / f"{version}.tar"
-            size = _write(storage, module, path)
-            return LocalFile(str(path.replace(folder / f"{version}.{size}.tar")), location)
+            path = folder / f"{version}.{suffix}"
+            with files.atomic_write(path) as out:
+                write(out)
+                size = out.tell()
+            return LocalFile(str(path.replace(folder / f"{version}.{size}.{suffix}")), location)
     except OSError as error:
         raise StorageError(
             f"Could not unpack {location} into {folder}: {error.strerror or error}. {_ADVICE}"
         ) from error
 
 
-def _write(storage: Storage, module: str, path: Path) -> int:
+def _require_room(location: str, out: BinaryIO, more: int) -> None:
+    folder, needed = Path(out.name).parent, more + _RESERVE
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise StorageError(
+            f"Unpacking {location} needs at least {format_size(out.tell() + needed)} in "
+            f"{folder}, which has {format_size(out.tell() + free)} free. {_ADVICE}"
+        )
+
+
+class _Unpacking(Slice):
+    """The plain tar, written to `out` only as far as it is read. Reads may not go far back."""
+
+    def __init__(self, packed: Storage, module: str, out: BinaryIO, bar: Any) -> None:
+        super().__init__(packed, 0, 1 << 62, packed.location, "", "")
+        self._pieces, self._out, self._bar = _pieces(packed, module), out, bar
+        self._held, self._at, self._used = b"", 0, 0
+
+    def read(self, offset: int, count: int) -> bytes:
+        while self._at + len(self._held) < offset + count and (piece := self.more()):
+            drop = min(max(offset - self._at, 0), len(self._held))
+            self._held, self._at = self._held[drop:] + piece, self._at + drop
+        if offset < self._at:  # looking for the end of a map of holes can overshoot
+            self._out.flush()
+            with open(self._out.name, "rb") as file:
+                file.seek(offset)
+                return file.read(count)
+        return self._held[offset - self._at : offset - self._at + count]
+
+    def more(self) -> bytes:
+        piece, used = next(self._pieces, (b"", self._used))
+        # The true size is known only at the end, but it is hardly less than the packed one.
+        _require_room(self.location, self._out, len(piece) + self._outer.size - used)
+        self._out.write(piece)
+        self._bar.update(used - self._used)
+        self._used = used
+        return piece
+
+
+def _write_tar(storage: Storage, module: str, out: BinaryIO) -> None:
+    """Follow the headers on the way, so that a tar past a limit is refused before it is written."""
     location = storage.location
-    with (
-        files.atomic_write(path) as out,
-        progress.bar(f"Unpacking {location}", storage.size) as bar,
-    ):
-        done = 0
-        for piece, used in _pieces(storage, module):
-            if not out.tell() and not (
-                tars.is_header(piece[: tars.BLOCK]) or tars.is_empty(piece, len(piece))
-            ):
-                raise _not_a_tar(location)
-            # The true size is known only at the end, but it is hardly less than the packed one.
-            needed = len(piece) + storage.size - used + _RESERVE
-            if (free := shutil.disk_usage(path.parent).free) < needed:
-                raise StorageError(
-                    f"Unpacking {location} needs at least {format_size(out.tell() + needed)} in "
-                    f"{path.parent}, which has {format_size(out.tell() + free)} free. {_ADVICE}"
-                )
-            out.write(piece)
-            bar.update(used - done)
-            done = used
-        if not out.tell():
+    with progress.bar(f"Unpacking {location}", storage.size) as bar:
+        tar = _Unpacking(storage, module, out, bar)
+        head = tar.read(0, RECORD + 1)
+        if not is_header(head[:BLOCK]) and not is_empty(head, len(head)):
             raise _not_a_tar(location)
-        return out.tell()
+        for count, member in enumerate(tars.members(tar, []), 1):
+            limits.check_members(location, count)
+            stored = member.size if member.runs is None else sum(member.runs[1::2])
+            limits.check_size(f"{shown(member.fields)} in {location}", stored)
+        end = out.tell()
+        while tar.more():  # the checksum comes last
+            limits.check_size(f"What follows the end of {location}", out.tell() - end)
 
 
 def _pieces(storage: Storage, module: str) -> Iterator[tuple[bytes, int]]:

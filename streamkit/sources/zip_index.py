@@ -1,20 +1,23 @@
 """Listing a zip from its central directory, a chunk at a time."""
 
+import contextlib
 import re
 import stat
 import struct
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from itertools import compress
 
 import numpy as np
 
 from streamkit import progress
 from streamkit.errors import SampleError, SourceError
-from streamkit.sources import zips
+from streamkit.sources import limits, zips
 from streamkit.sources.index import Builder, Index, tidy
 from streamkit.sources.names import decode, encode
 from streamkit.sources.storage import Storage, damaged_archive, wrong_encoding
+from streamkit.sources.wrapped import WRAP, Unwrapper
 
 _CHUNK = 1 << 19  # more than the longest possible entry
 _WIDE = 0xFFFFFFFF  # stands for a number that is in the ZIP64 field
@@ -47,7 +50,7 @@ _UNICODE_FIELD = re.compile(
 )  # a quick test, which may match by chance
 _UNIX = 3
 _LONGEST_LINK = 4096
-_OTHER_METHODS = {1: "Shrink", 6: "Implode", 9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
+_OTHER_METHODS = {1: "Shrink", 6: "Implode", 93: "Zstandard", 98: "PPMd"}
 _REPACK = "Extract it, with 7-Zip for example, and open the folder."
 
 
@@ -73,11 +76,32 @@ def find_end(storage: Storage) -> int:
 
 
 def build(storage: Storage, encoding: str | None) -> Index:
-    start, size, count, shift = _directory(storage)
-    builder, seen = Builder(*_COLUMNS), 0
+    start, size, count, shift, wrapped = _directory(storage)
+    if count <= size // _FIXED:  # else it is damaged, which listing will show
+        limits.check_members(storage.location, count)
+    listing = partial(_list, storage, encoding, start, size, count, shift)
+    if not wrapped:
+        return listing(None)
+    with contextlib.suppress(SourceError):
+        index = listing(in_order := Unwrapper(storage, start, probe=False))
+        if in_order.adds_up():
+            return index
+    return listing(Unwrapper(storage, start, probe=True))
+
+
+def _list(
+    storage: Storage,
+    encoding: str | None,
+    start: int,
+    size: int,
+    count: int,
+    shift: int,
+    unwrapper: Unwrapper | None,
+) -> Index:
+    builder, seen = Builder(storage.location, *_COLUMNS), 0
     for chunk, starts, entries in _chunks(storage, start, size):
         seen += len(starts)
-        _add(builder, storage, chunk, starts, entries, encoding, shift, start)
+        _add(builder, storage, chunk, starts, entries, encoding, shift, start, unwrapper)
     # Writers without ZIP64 let the count wrap round, or stop it at its largest value.
     if (seen - count) % 0x10000 and not seen > count == 0xFFFF:
         raise damaged_archive(storage.location, f"it lists {seen:,} of its {count:,} entries")
@@ -87,13 +111,14 @@ def build(storage: Storage, encoding: str | None) -> Index:
 def split_error(location: str) -> SourceError:
     return SourceError(
         f"{location} is one part of a split zip, which is not supported. "
-        "Join the parts with `zip -s 0 data.zip --out whole.zip` and open the result."
+        "Join the parts with `zip -s 0 data.zip --out whole.zip` (for .z01) or "
+        "`cat data.zip.0* > whole.zip` (for .001), and open the result."
     )
 
 
-def _directory(storage: Storage) -> tuple[int, int, int, int]:
-    """Its offset, size and count of entries, and the number of bytes that precede the zip."""
-    location, end = storage.location, find_end(storage)
+def _directory(storage: Storage) -> tuple[int, int, int, int, bool]:
+    """Its offset, size and count of entries, the bytes before the zip, and whether offsets wrap."""
+    location, end, wrapped = storage.location, find_end(storage), False
     if end < 0:
         raise damaged_archive(location, "the list of files at the end of the zip is missing")
     disk, count, size, offset, _ = _END.unpack(storage.read(end, _END.size))
@@ -105,18 +130,15 @@ def _directory(storage: Storage) -> tuple[int, int, int, int]:
                 break
         else:
             raise damaged_archive(location, "its ZIP64 record is missing")
-    elif end - size - offset > _WIDE:
-        raise SourceError(
-            f"{location} is over 4 GB but has no ZIP64 records, as macOS sometimes writes, and "
-            "that is not supported. Extract it with `ditto -x -k` on a Mac and open the folder."
-        )
+    else:
+        wrapped = end - size - offset >= WRAP
     if disk:
         raise split_error(location)
-    shift = end - size - offset
+    shift = (end - size - offset) % WRAP if wrapped else end - size - offset
     # A zip that was cut short can end with a whole zip that it stores.
     if shift < 0 or (shift and storage.read(0, 4) == zips.MARK):
         raise damaged_archive(location, "its list of files is not where it should be")
-    return end - size, size, count, shift
+    return end - size, size, count, shift, wrapped
 
 
 def _chunks(storage: Storage, at: int, size: int) -> Iterator[tuple[bytes, np.ndarray, np.ndarray]]:
@@ -163,6 +185,7 @@ def _add(
     encoding: str | None,
     shift: int,
     data_end: int,
+    unwrapper: Unwrapper | None,
 ) -> None:
     """Check a run of entries and add its files. Only unusual entries are handled one by one."""
     location = storage.location
@@ -174,14 +197,18 @@ def _add(
             raise damaged_archive(location, "an entry lacks its ZIP64 sizes")
         for column, value in zip(wide, struct.unpack_from(f"<{len(wide)}Q", field), strict=True):
             table[i, column] = value
-    if table.max() >> np.uint64(62) or int((table[:, 1] + table[:, 2]).max()) + shift > data_end:
-        raise damaged_archive(location, "it lists files that lie beyond its end")
-    table[:, 2] += np.uint64(shift)
-
     name_ends = starts + _FIXED + entries["lengths"][:, 0]
     names = [
         chunk[a:b] for a, b in zip((starts + _FIXED).tolist(), name_ends.tolist(), strict=True)
     ]
+    if table.max() >> np.uint64(62):
+        raise damaged_archive(location, "it lists files that lie beyond its end")
+    table[:, 2] += np.uint64(shift)
+    if unwrapper:
+        unwrapper.restore(table[:, 2], table[:, 1], names)
+    if int((table[:, 1] + table[:, 2]).max()) > data_end:
+        raise damaged_archive(location, "it lists files that lie beyond its end")
+
     joined = b"".join(names)
     if not joined.isascii() or b"\\" in joined or _UNICODE_FIELD.search(chunk) or encoding:
         for i, (raw, flags) in enumerate(zip(names, entries["flags"].tolist(), strict=True)):

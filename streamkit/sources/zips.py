@@ -1,17 +1,19 @@
 """Reading a zip's members."""
 
+import importlib
 import io
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from streamkit.errors import SourceError
+from streamkit.sources import unpack
 from streamkit.sources.reader import ArchiveReader
-from streamkit.sources.storage import Storage, Window, damaged_member
+from streamkit.sources.storage import Storage, Window, damaged_archive, damaged_member
 
 MARK = b"PK\x03\x04"
-METHODS = STORED, DEFLATED, BZIP2, LZMA = 0, 8, 12, 14
+METHODS = STORED, DEFLATED, DEFLATE64, BZIP2, LZMA, XZ = 0, 8, 9, 12, 14, 95
 
 _HEADER = struct.Struct("<4s22xHH")
 _HEADER_ROOM = 320  # the local header's length is not listed; this holds nearly all
@@ -36,14 +38,48 @@ class ZipReader(ArchiveReader):
         )
 
     def open(self, row: int) -> BinaryIO:
+        columns = self.index.columns
+        if self.opens_whole(row) or not (start := self._start(row)):
+            return io.BytesIO(self.read(row))
+        size, crc = columns["size"].item(row), columns["crc"].item(row)
+        return io.BufferedReader(Window(self.storage, start, size, self.describe(row), crc))
+
+    def opens_whole(self, row: int) -> bool:
+        size, packed, method = (
+            self.index.columns[key].item(row) for key in ("size", "packed", "method")
+        )
+        return bool(method != STORED or size != packed)
+
+    def member(self, row: int) -> Storage:
+        size, start = self.index.columns["size"].item(row), self._start(row)
+        if not start:
+            raise damaged_archive(self.describe(row), "its header is missing")
+        member = self._slice(row, self.storage, start, size)
+        if self.opens_whole(row):
+            return self._slice(row, unpack.spooled(member, self._checked(row, start)), 0, size)
+        return member
+
+    def _start(self, row: int) -> int:
+        """The offset of a member's data, or 0 if its header is damaged."""
+        offset, packed = (self.index.columns[key].item(row) for key in ("offset", "packed"))
+        start = offset + _header_length(self.storage.read(offset, _HEADER.size))
+        return start if offset < start <= self.storage.size - packed else 0
+
+    def _checked(self, row: int, start: int) -> Iterator[bytes]:
         entry = {key: column.item(row) for key, column in self.index.columns.items()}
-        offset, size = entry["offset"], entry["size"]
-        if entry["method"] == STORED and size == entry["packed"]:
-            start = offset + _header_length(self.storage.read(offset, _HEADER.size))
-            if offset < start <= self.storage.size - size:
-                window = Window(self.storage, start, size, self.describe(row), entry["crc"])
-                return io.BufferedReader(window)
-        return io.BytesIO(self.read(row))
+        size, crc, fault = 0, 0, "its checksum does not match"
+        try:
+            for piece in _expand(
+                self.storage, start, entry["packed"], entry["size"], entry["method"]
+            ):
+                size, crc = size + len(piece), zlib.crc32(piece, crc)
+                yield piece
+            if (size, crc) == (entry["size"], entry["crc"]):
+                return
+        except _Damage as error:
+            fault = str(error)
+        self.storage.verify()
+        raise damaged_archive(self.describe(row), fault)
 
     def _extent(self, row: int) -> tuple[int, int]:
         columns = self.index.columns
@@ -72,17 +108,14 @@ def extract(
         elif method == DEFLATED and len(data) == packed and size <= 4 * _PIECE:
             data = zlib.decompressobj(-15).decompress(data, size + 1)
         else:
-            data = _expand(storage, offset + start, packed, size, method)
+            out = io.BytesIO()
+            out.writelines(_expand(storage, offset + start, packed, size, method))
+            data = out.getvalue()
         if len(data) == size and zlib.crc32(data) == crc:
             return data
         fault = "its checksum does not match"
     except (_Damage, zlib.error) as error:
         fault = str(error)
-    except ImportError as error:
-        raise SourceError(
-            f"{describe()} needs the {error.name} module, which this Python was built without. "
-            "Extract the archive and open the folder."
-        ) from None
     storage.verify()  # if the whole file has changed, the member is not to blame
     raise damaged_member(describe(), fault)
 
@@ -95,35 +128,75 @@ def _header_length(head: bytes) -> int:
     return _HEADER.size + name + extra if mark == MARK else 0
 
 
-def _expand(storage: Storage, at: int, packed: int, size: int, method: int) -> bytes:
+def is_header_of(storage: Storage, offset: int, name: bytes) -> bool:
+    head = storage.read(offset, _HEADER.size + len(name))
+    return (
+        bool(_header_length(head))
+        and head[26:28] + head[30:] == len(name).to_bytes(2, "little") + name
+    )
+
+
+def codec(location: str, method: int) -> Any:
+    """The module that decompresses `method`, or an error that says how to get it."""
+    name = {DEFLATE64: "inflate64", BZIP2: "bz2", LZMA: "lzma", XZ: "lzma"}.get(method, "zlib")
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        if method == DEFLATE64:
+            raise SourceError(
+                f"{location} is compressed with Deflate64, as Windows does for large zips. "
+                "That needs another package: pip install inflate64"
+            ) from None
+        raise SourceError(
+            f"{location} needs the {name} module, which this Python was built without. "
+            "Extract the archive and open the folder."
+        ) from None
+
+
+class _Inflater64:
+    """inflate64 with the interface of the standard decoders."""
+
+    def __init__(self, module: Any) -> None:
+        self._inflater, self.unconsumed_tail, self.eof = module.Inflater(), memoryview(b""), False
+
+    def decompress(self, data: bytes, most: int) -> bytes:
+        # It cannot be told when to stop, and a byte can expand to 29 KB, so it gets few at once.
+        self.unconsumed_tail = memoryview(data)[1024:]
+        piece: bytes = self._inflater.inflate(bytes(data[:1024]))
+        self.eof = self._inflater.eof
+        return piece
+
+
+def _expand(storage: Storage, at: int, packed: int, size: int, method: int) -> Iterator[bytes]:
     """Decompress piece by piece, stopping once the output is longer than was promised."""
-    end, out = at + packed, io.BytesIO()
-    decoder: Any
-    errors: tuple[type[Exception], ...] = (OSError, EOFError)
+    end, done, module = at + packed, 0, codec(storage.location, method)
     if method == DEFLATED:
-        decoder = zlib.decompressobj(-15)
+        decoder = module.decompressobj(-15)
+    elif method == DEFLATE64:
+        decoder = _Inflater64(module)
     elif method == BZIP2:
-        import bz2
-
-        decoder = bz2.BZ2Decompressor()
+        decoder = module.BZ2Decompressor()
+    elif method == STORED:
+        raise _Damage("its two sizes differ")
     else:
-        import lzma
-
-        # After a version and a length, the settings that start a .lzma file, but no size.
-        decoder, errors = lzma.LZMADecompressor(lzma.FORMAT_ALONE), (lzma.LZMAError, EOFError)
+        kind = module.FORMAT_XZ if method == XZ else module.FORMAT_ALONE
+        decoder = module.LZMADecompressor(kind, memlimit=2 << 30)
     try:
         if method == LZMA:
+            # After a version and a length, the settings that start a .lzma file, but no size.
             decoder.decompress(storage.read(at + 4, 5) + b"\xff" * 8)
             at += 9
         # LZMA need not mark its end, so it is never asked for more than the size.
         limit = size if method == LZMA else size + 1
-        while not decoder.eof and out.tell() < limit:
+        while not decoder.eof and done < limit:
             data = getattr(decoder, "unconsumed_tail", b"")
             if not data and getattr(decoder, "needs_input", True) and at < end:
                 data = storage.read(at, min(_PIECE, end - at))
                 at += _PIECE
-            if not out.write(decoder.decompress(data, min(_PIECE, limit - out.tell()))) + len(data):
+            piece = decoder.decompress(data, min(_PIECE, limit - done))
+            if not piece and not data:
                 break
-    except errors as error:
+            done += len(piece)
+            yield piece
+    except (OSError, EOFError, ValueError, getattr(module, "LZMAError", zlib.error)) as error:
         raise _Damage(f"it does not decompress ({error})") from None
-    return out.getvalue()

@@ -1,8 +1,10 @@
 """Archives written by other programs, against the standard library."""
 
+import hashlib
 import stat
 import tarfile
 import zipfile
+import zlib
 
 import pytest
 
@@ -17,15 +19,17 @@ def test_zips(corpus):
     for path in sorted(corpus.glob("zip/**/*.[zZ][iI][pP]")):
         with zipfile.ZipFile(path) as archive:
             members = [m for m in archive.infolist() if not m.filename.startswith("__MACOSX")]
-            if any(m.flag_bits & 1 or m.compress_type not in (0, 8, 12, 14) for m in members):
+            if any(
+                m.flag_bits & 1 or m.compress_type not in (0, 8, 9, 12, 14, 95) for m in members
+            ):
                 with pytest.raises(sk.SourceError, match="encrypted|not supported"):
                     sk.open(path)
                 continue
             found = list(contents(sk.open(path)).values())
             if "7075" in path.name or any(stat.S_ISLNK(m.external_attr >> 16) for m in members):
                 continue
-            expected = [archive.read(m) for m in members if not m.is_dir()]
-        assert sorted(filter(None, found)) == sorted(filter(None, expected)), path
+            expected = [(m.file_size, m.CRC) for m in members if m.file_size and not m.is_dir()]
+        assert sorted((len(d), zlib.crc32(d)) for d in found if d) == sorted(expected), path
         compared += 1
     assert compared > 40
 
@@ -33,21 +37,37 @@ def test_zips(corpus):
 def test_tars(corpus):
     compared = 0
     for path in sorted(corpus.glob("tar/**/*.t[ag]*")):
-        if "LICENSE" in str(path) or path.suffix in (".Z", ".lz4"):
+        if "LICENSE" in str(path) or path.name == "gnu-incremental.tar":
+            continue
+        if path.suffix in (".Z", ".lz4"):
+            with pytest.raises(sk.SourceError, match="not supported"):
+                sk.open(path)
             continue
         with tarfile.open(path) as archive:
-            if any(member.issparse() for member in archive):
-                with pytest.raises(sk.SourceError, match="sparse"):
-                    sk.open(path)
-                continue
             expected = {m.name: archive.extractfile(m).read() for m in archive if m.isfile()}
             linked = {m.name for m in archive if m.issym() or m.islnk()}
         found = {name: data for name, data in contents(sk.open(path)).items() if name not in linked}
+        if path.name == "pax-nil-sparse-data.tar":  # tarfile gives zeros, unlike GNU tar
+            expected = {"sparse.db": b"0123456789" * 100}
         # tarfile takes this one's empty pax path for a name.
         if path.name != "pax-global-records.tar":
             assert found == expected, path
             compared += 1
-    assert compared > 30
+    assert compared > 40
+
+
+def test_results_stated_upstream(corpus):
+    (text,) = contents(sk.open(corpus / "zip/commons-compress/lorem-ipsum-deflate64.zip")).values()
+    assert hashlib.sha256(text).hexdigest().startswith("a00c4f3f36515c96b2faef71c054e7f3")
+    sparse = contents(sk.open(corpus / "tar/go/sparse-formats.tar"))
+    sums = [hashlib.md5(data).hexdigest()[:8] for data in sparse.values()]
+    assert sums == ["b0061974"] + ["6f532343"] * 4
+    incremental = sk.open(corpus / "tar/go/gnu-incremental.tar")
+    assert incremental.names == ["test2/foo", "test2/sparse"]
+    assert incremental._sizes.tolist() == [64, 512 << 20]
+    assert incremental.open("test2/sparse").read(9) == bytes(9)
+    with pytest.raises(sk.SourceError, match="not a zip|damaged"):
+        sk.open(corpus / "zip/go/readme.notzip")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 import io
+import lzma
 import struct
+import sys
 import zipfile
+import zlib
 
 import pytest
 
@@ -72,7 +75,7 @@ def test_name_encodings(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "at, value, fault", [(8, 1, "encrypted"), (10, 9, "Deflate64"), (10, 77, "method 77")]
+    "at, value, fault", [(8, 1, "encrypted"), (10, 93, "Zstandard"), (10, 77, "method 77")]
 )
 def test_unreadable_members_are_refused_at_open(tmp_path, at, value, fault):
     path = write(tmp_path / "data", "stored", {"a": b"1", "b": b"2"})
@@ -81,14 +84,50 @@ def test_unreadable_members_are_refused_at_open(tmp_path, at, value, fault):
         sk.open(path)
 
 
-def test_wrapped_offsets_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 2**62)
-    data = write(tmp_path / "small", "stored", {"a": b"1"}).read_bytes()
-    cut = data.index(b"PK\x01\x02")
-    (tmp_path / "data").write_bytes(data[:cut])
-    overwrite(tmp_path / "data", cut + 2**32, data[cut:])
-    with pytest.raises(sk.SourceError, match="no ZIP64"):
-        sk.open(tmp_path / "data")
+@pytest.mark.parametrize(
+    "offsets",
+    [
+        (0, 3 << 30, 5 << 30, 7 << 30, 9 << 30),
+        (0, 2**32 + 99),
+        (9 << 30, 0, 2**32),
+        (0, 2**32 - 10),
+    ],
+    ids=["in order", "a whole turn apart", "out of order", "only the list is past"],
+)
+def test_wrapped_offsets(tmp_path, offsets):
+    files, listed = {f"f{i}": bytes([i]) * 9 for i in range(len(offsets))}, b""
+    (tmp_path / "data").touch()
+    for offset, (name, content) in zip(offsets, files.items(), strict=True):
+        one = write(tmp_path / "one", "stored", {name: content}).read_bytes()
+        cut = one.index(b"PK\x01\x02")
+        overwrite(tmp_path / "data", offset, one[:cut])
+        listed += one[cut : cut + 42] + struct.pack("<I", offset % 2**32) + one[cut + 46 : -22]
+    start, count = max(offsets) + cut, len(files)
+    end = struct.pack("<4s4xHHIIH", b"PK\x05\x06", count, count, len(listed), start % 2**32, 0)
+    overwrite(tmp_path / "data", start, listed + end)
+    assert contents(sk.open(tmp_path / "data")) == files
+
+
+@pytest.mark.parametrize("method", [9, 95], ids=["deflate64", "xz"])
+def test_methods_that_zipfile_lacks(tmp_path, method, monkeypatch):
+    data = noise(1, 40_000)["0/000.bin"] * 40 + bytes(3_000_000)
+    if method == 9:
+        deflater = pytest.importorskip("inflate64").Deflater()
+        packed = deflater.deflate(data) + deflater.flush()
+    else:
+        packed = lzma.compress(data, preset=0)
+    path = write(tmp_path / "data", "stored", {"a": packed})
+    entry = path.read_bytes().rindex(b"PK\x01\x02")
+    fields = struct.pack("<H4xIII", method, zlib.crc32(data), len(packed), len(data))
+    overwrite(path, entry + 10, fields)
+    assert sk.open(path).read("a") == data
+    overwrite(path, 500, b"damage")
+    with pytest.raises(sk.SampleError, match="damaged"):
+        sk.open(path).read("a")
+    if method == 9:
+        monkeypatch.setitem(sys.modules, "inflate64", None)
+        with pytest.raises(sk.SourceError, match="Deflate64.*pip install inflate64"):
+            sk.open(path)
 
 
 def test_an_entry_inside_a_comment_is_not_listed(tmp_path):

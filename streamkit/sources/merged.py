@@ -1,0 +1,90 @@
+"""Several sources as one, as if they had been extracted into one folder."""
+
+import collections
+import contextlib
+from concurrent.futures import Future
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from streamkit.errors import SourceError
+from streamkit.sources import limits
+from streamkit.sources.index import Builder
+from streamkit.sources.ordering import find
+from streamkit.sources.reader import Reader
+from streamkit.sources.source import Source
+from streamkit.sources.storage import digest
+
+_MOST_OPEN = 128  # a process may hold only 1,024 descriptors, or 256 on macOS
+
+
+class MergedReader(Reader):
+    def __init__(self, parts: list[Source], location: str) -> None:
+        limits.check_members(location, sum(map(len, parts)))
+        self._parts, self.is_remote = parts, any(part._is_remote for part in parts)
+        self._open: dict[int, None] = {}
+        builder = Builder(location, "size", "part", "row")
+        for i, part in enumerate(parts):
+            sizes = part._reader.index.columns["size"][part._rows.start : part._rows.stop]
+            builder.include(b"", part.names, sizes, np.full(len(part), i), np.arange(len(part)))
+        super().__init__(location, digest(*(part._identity for part in parts)), builder.finish())
+        if len(self.index.names) < sum(map(len, parts)):
+            self._check_repeats()
+
+    def read(self, row: int) -> bytes:
+        return self._use(self._whose(row)[0])._read_at(self._whose(row)[1])
+
+    def open(self, row: int) -> BinaryIO:
+        return self._use(self._whose(row)[0]).open(self.index.names[row])
+
+    def describe(self, row: int) -> str:
+        part, at = self._whose(row)
+        return self._parts[part]._describe(at)
+
+    def ahead(self, rows: list[int], now: bool) -> list[Future[None]]:
+        wanted = collections.defaultdict(list)
+        for part, at in map(self._whose, rows):
+            wanted[part].append(at)
+        return [f for i, at in wanted.items() for f in self._parts[i]._ahead(np.array(at), now)]
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": {}}
+
+    def _whose(self, row: int) -> tuple[int, int]:
+        return self.index.columns["part"].item(row), self.index.columns["row"].item(row)
+
+    def _use(self, i: int) -> Source:
+        """One part. Closing a file is safe even while another thread reads it."""
+        if i not in self._open and not self._parts[i]._is_remote:
+            self._open[i] = None
+            for old in list(self._open)[:-_MOST_OPEN]:
+                with contextlib.suppress(KeyError):  # another thread was first
+                    del self._open[old]
+                    self._parts[old].close()
+        return self._parts[i]
+
+    def _check_repeats(self) -> None:
+        """A name may be in two parts only if no bytes are lost by listing it once."""
+        columns, repeated = self.index.columns, 0
+        for i, part in enumerate(self._parts):
+            hidden = np.ones(len(part), bool)
+            hidden[columns["row"][columns["part"] == i]] = False
+            for at in map(int, np.flatnonzero(hidden)):
+                name, repeated = part.names[at], repeated + 1
+                row = find(self.index.names, name)
+                same_size = part._sizes.item(at) == columns["size"].item(row)
+                if not same_size or self._use(i)._read_at(at) != self.read(row):
+                    raise SourceError(
+                        f"{part._describe(at)} and {self.describe(row)} differ but have one name, "
+                        "so merging would lose one. List only folders inside the parts that do "
+                        "not clash, or make a dataset of each part and join those with "
+                        "torch.utils.data.ConcatDataset."
+                    )
+        self.index.warnings.append(
+            f"identical copies of a file in several parts are listed once ({repeated:,}, such as "
+            f"{name!r}). If that is unexpected, check that no part is given twice."
+        )

@@ -27,6 +27,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     download.add_argument("--connections", type=int, help="default: by the file's size")
     download.set_defaults(run=_download)
 
+    inspect = commands.add_parser("inspect", help="show a source's layout, and how to load it")
+    inspect.set_defaults(run=_inspect)
+    check = commands.add_parser("check", help="decode every file and list the bad ones")
+    check.set_defaults(run=_check)
+    pack = commands.add_parser("pack", help="write a folder or archive to a plain zip")
+    pack.set_defaults(run=lambda args: print(sk.pack(_source(args), args.dest)))
+    for command in (inspect, check, pack):
+        command.add_argument("source", help="a folder, an archive, a path into one, or a URL")
+        command.add_argument("--encoding", help="of the names in an archive, such as gbk")
+    pack.add_argument("dest", help="the zip to write")
+
     cache = commands.add_parser("cache", help="list or clear what streamkit keeps on disk")
     cache.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
     cache.set_defaults(run=_cache)
@@ -59,6 +70,29 @@ def _download(args: argparse.Namespace) -> None:
         connections="auto" if args.connections is None else args.connections,
     )
     print(path)
+
+
+def _source(args: argparse.Namespace) -> "sk.Source":
+    return sk.open(args.source, encoding=args.encoding)
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    source = _source(args)
+    from streamkit.datasets import survey
+
+    print(source, *survey.outline(source), "", "To load it:", sep="\n")
+    print(f"    {survey.suggestion(source)}")
+
+
+def _check(args: argparse.Namespace) -> int:
+    source, bad = _source(args), 0
+    from streamkit.datasets import survey
+
+    for error in survey.bad_files(source):
+        print(str(error).rpartition(". ")[0] or error)
+        bad += 1
+    print(f"{bad:,} of {len(source):,} files are bad.")
+    return 1 if bad else 0
 
 
 def _cache(args: argparse.Namespace) -> None:

@@ -15,6 +15,7 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("STREAMKIT_HOME", str(folder))
     for name in ("STREAMKIT_MEMORY", "STREAMKIT_DISK"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks the internet
     settings.chosen.clear()
     return folder
 

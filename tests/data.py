@@ -5,6 +5,7 @@ import shutil
 import zipfile
 
 import numpy as np
+import pytest
 from PIL import Image
 
 
@@ -51,3 +52,14 @@ def archive_of(folder, kind, into):
     if kind == "folder":
         return folder
     return shutil.make_archive(str(into / folder.name), kind, folder.parent, folder.name)
+
+
+def sound(frames, rate, format="WAV", **options):
+    pytest.importorskip("soundfile").write(
+        file := io.BytesIO(), frames, rate, format=format, **options
+    )
+    return file.getvalue()
+
+
+def nifti(voxels, affine):
+    return pytest.importorskip("nibabel").Nifti1Image(voxels, affine).to_bytes()

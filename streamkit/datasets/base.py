@@ -16,6 +16,7 @@ from PIL import Image
 from streamkit import progress
 from streamkit.datasets import preview, summary
 from streamkit.datasets.labels import Catalog, examples
+from streamkit.datasets.table import find_column
 from streamkit.datasets.tally import Stats, Tally
 from streamkit.errors import LabelError, SampleError, StreamkitError
 from streamkit.memory import registry, system
@@ -341,13 +342,15 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
                 f"{self._name} has {count:,} bad samples so far, more than max_skipped="
                 f"{self._max_skipped}. Raise it if that is expected. The latest: {error}"
             ) from error
-        if new:
+        if new and count <= 3:  # the rest are in `skipped`, and in the loader's summary
             fault = str(error).partition(". ")[0]
             warnings.warn(f"Skipped: {fault}. See dataset.skipped.", stacklevel=2)
 
-    def _column(self, name: str) -> Sequence[Any]:
+    def _column(self, name: str) -> Any:
         """One column of the table, for this view."""
-        raise LabelError(f"{self._name} has no table, so no column {name!r}. Pass an array.")
+        if not self._catalog.columns:
+            raise LabelError(f"{self._name} has no table, so no column {name!r}. Pass an array.")
+        return find_column(self._catalog.columns, name, self._name).take(self._rows)
 
     def _cached_share(self) -> float:
         if self._cache is None or not len(self):

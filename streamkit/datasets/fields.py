@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -30,6 +31,10 @@ class Field:
         decode: A decoder's name, or a function of the file's bytes. Default: by extension.
         source: Where this field's files are, if not in the dataset's source.
         optional: Give None where the file is missing, and keep the sample.
+        mapping: For masks: new numbers for stored ones, ``{255: 1}``, or for every colour.
+        keep_depth: For images: float32 from 0 to 1, which keeps all 16 bits.
+        mono: For audio: average the channels, giving shape ``(time,)``.
+        rate: For audio: resample to this many samples a second.
 
     Example::
 
@@ -41,6 +46,10 @@ class Field:
     _: KW_ONLY
     source: Any = None
     optional: bool = False
+    mapping: Mapping[Any, int] | None = None
+    keep_depth: bool = False
+    mono: bool = False
+    rate: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str) or "{key}" not in self.pattern:
@@ -53,6 +62,30 @@ class Field:
                 f"decode={self.decode!r} is not known. Give a function of the bytes, or one of: "
                 f"{', '.join(formats.KINDS)}."
             )
+        if self.mapping is not None and self.decode != "mask":
+            raise ValueError('mapping= applies to masks. Add decode="mask".')
+        if self.rate is not None and not (isinstance(self.rate, int) and self.rate > 0):
+            raise ValueError(f"rate= takes samples a second, such as 16000, not {self.rate!r}.")
+
+
+def complete_keys(
+    fields: Mapping[str, Field], found: Mapping[str, Mapping[str, int]], where: str
+) -> list[str]:
+    """The keys that have every required field. The others are reported."""
+    every = sorted(set().union(*found.values()))
+    required = [name for name, field in fields.items() if not field.optional]
+    lacking = {name: [key for key in every if key not in found[name]] for name in required}
+    report = "; ".join(f"no {name!r} for {examples(k)}" for name, k in lacking.items() if k)
+    keys = [key for key in every if all(key in found[name] for name in required)]
+    if not keys:
+        raise LabelError(
+            f"No key in {where} has all its fields: {report or 'nothing matches'}. Put what "
+            "differs between the names in the patterns, as in '{key}_mask.png'."
+        )
+    if report:
+        left_out = f"{len(every) - len(keys):,} of {len(every):,} keys"
+        warnings.warn(f"{where}: left out {left_out}, which have {report}.", stacklevel=3)
+    return keys
 
 
 def match_fields(

@@ -7,7 +7,7 @@ import numpy as np
 import torchvision
 
 from streamkit.datasets.plan import Plan
-from streamkit.decode.image import DECODERS, ImageOptions, decode_image
+from streamkit.decode.image import DECODERS, ImageOptions, decode_deep, decode_image
 from streamkit.memory.cache import Cache, Cap, Spec, open_cache
 from streamkit.memory.store import Entry
 from streamkit.sources.source import Source
@@ -59,7 +59,7 @@ class Heads:
             else:
                 start = time.perf_counter()
                 try:
-                    result = self._make(slot, partner, count)
+                    result = self.make(slot, partner, count)
                     fresh.append(_entry(slot, result))
                     size, seconds = size + result.nbytes, seconds + time.perf_counter() - start
                 except Exception as error:
@@ -70,8 +70,10 @@ class Heads:
                 fresh, size, seconds = [], 0, 0.0
             yield result, bool(found)
 
-    def _make(self, slot: int, partner: "Heads | None", count: int) -> np.ndarray:
+    def make(self, slot: int, partner: "Heads | None" = None, count: int = 0) -> np.ndarray:
         data = self.source._read_at(slot)
+        if self.options.keep_depth:
+            return decode_deep(data, self.source._describe(slot), self.options).view(np.uint8)
         image = decode_image(data, self.source._describe(slot), self.options)
         planes = self.plan.run_head(image)
         other = partner.cache if partner and partner.cache is not self.cache else None

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from PIL import Image
 from torchvision import tv_tensors
-from torchvision.transforms import PILToTensor
+from torchvision.transforms import Compose, PILToTensor
 
-from streamkit.datasets import layout, steps
+from streamkit.datasets import layout, steps, table
 from streamkit.datasets.base import BaseDataset
 from streamkit.datasets.heads import Heads
 from streamkit.datasets.labels import Catalog, Classes, encode
@@ -34,11 +34,17 @@ class ImageDataset(BaseDataset):
             the image is a ``uint8`` tensor, channels first. See `explain` for what is cached.
         target_transform: Gets the label.
         labels: ``"auto"`` for class folders, None for no labels (each is -1), a function of the
-            file's name, or a table.
+            file's name, or a table (a path or DataFrame), whose order the samples then follow.
+        key: The table's column of ids. Default: the one that matches the files.
+        target: The table's column of labels, or a list of columns. Default: the only other one.
+        drop_unmatched: Drop table rows that have no file or no label, instead of raising.
         classes: The class names in label order, to number several splits alike.
         size: Resize the short side to this and crop the centre, before `transform`. It is faster
             than ``Resize`` and ``CenterCrop``, and approximate.
         exif: Turn photographs upright by their EXIF tag.
+        background: A colour, such as ``"white"``, to put behind transparent pixels. Default: drop
+            the alpha channel, as torchvision does.
+        keep_depth: Give `transform` a float32 tensor from 0 to 1, which keeps all 16 bits.
         cache: False for no cache, or a cap on its RAM such as ``"500MB"``.
         on_error: ``"skip"`` passes over files that cannot be decoded.
         max_skipped: How many may be skipped. Default: 1% of the samples, and at least 100.
@@ -56,16 +62,24 @@ class ImageDataset(BaseDataset):
         target_transform: Callable[[Any], Any] | None = None,
         *,
         labels: Any = "auto",
+        key: str | None = None,
+        target: Any = None,
         classes: Classes | None = None,
         size: int | None = None,
         exif: bool = True,
+        drop_unmatched: bool = False,
+        background: str | tuple[int, ...] | None = None,
+        keep_depth: bool = False,
         cache: bool | Size = True,
         on_error: str = "raise",
         max_skipped: int | None = None,
     ) -> None:
+        if keep_depth and (size or background is not None):
+            raise ValueError("size= and background= work on 8 bits, so not with keep_depth=True.")
+        Image.new("RGBA", (1, 1), background)  # an unknown colour is no fault of a file
         source = locate.open(source)
-        members, catalog = _label(source, labels, classes)
-        options = ImageOptions(size, bool(exif))
+        members, catalog = _label(source, labels, key, target, classes, drop_unmatched)
+        options = ImageOptions(size, bool(exif), bool(keep_depth), background)
         self._setup(source, members, catalog, options, cache, on_error, max_skipped)
         self.target_transform = target_transform
         self._set_transform(transform)
@@ -91,10 +105,12 @@ class ImageDataset(BaseDataset):
         self._options = options._replace(size=size and int(size))
 
     def _default_transform(self) -> Any:
-        return PILToTensor()
+        return Compose([]) if self._options.keep_depth else PILToTensor()
 
     def _set_transform(self, transform: Any) -> None:
-        plan = Plan(self._default_transform() if transform is None else transform)
+        plan = Plan(
+            self._default_transform() if transform is None else transform, self._options.keep_depth
+        )
         self._heads = Heads(self._source, self._options, plan, self._cached, self._cap)
         self._transform, self._cache = transform, self._heads.cache
         self._partner: Heads | None = None
@@ -128,7 +144,7 @@ class ImageDataset(BaseDataset):
         return decode_image(data, self._describe(row), self._options)
 
     def _estimate(self, rows: np.ndarray) -> float:
-        return float(np.mean([self._heads.plan.run_head(self._picture(r)).nbytes for r in rows]))
+        return float(np.mean([self._heads.make(slot).nbytes for slot in self._members[rows]]))
 
     def _verify(self, row: int) -> None:
         self._picture(row)
@@ -264,15 +280,23 @@ def _stack(plan: Plan, images: list[Any]) -> tuple[np.ndarray, Tail] | None:
     return (np.stack([item[0] for item in held if item]), tail) if tail else None
 
 
-def _label(source: Source, labels: Any, classes: Classes | None) -> tuple[np.ndarray, Catalog]:
+def _label(
+    source: Source, labels: Any, key: str | None, target: Any, classes: Classes | None, drop: bool
+) -> tuple[np.ndarray, Catalog]:
     """The samples' positions in the source, and their catalog."""
-    if isinstance(labels, str) and labels == "auto":
+    by_folder = isinstance(labels, str) and labels == "auto"
+    if (by_folder or labels is None or callable(labels)) and (key, target) != (None, None):
+        raise LabelError("key= and target= name columns of a table. Pass it as labels=.")
+    if by_folder:
         return layout.by_folder(source, classes)
     members = layout.find_images(source)
     keys = source.names.take(members)
     if labels is None:
         return members, Catalog.unlabelled(keys, classes)
-    if not callable(labels):
-        raise LabelError(f'labels= takes "auto", None or a function, not {labels!r}.')
-    values = [labels(name) for name in keys]
-    return members, Catalog(keys, *encode(values, keys, classes, "The labels= function"))
+    if callable(labels):
+        values = [labels(name) for name in keys]
+        return members, Catalog(keys, *encode(values, keys, classes, "The labels= function"))
+    picked, catalog = table.join(
+        labels, source, keys, key=key, target=target, classes=classes, drop=drop
+    )
+    return members[picked], catalog

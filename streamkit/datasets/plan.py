@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torchvision import tv_tensors
+from torchvision.transforms.v2 import Identity
 
 from streamkit.datasets import steps
 from streamkit.datasets.direct import direct
@@ -17,9 +18,12 @@ from streamkit.decode.image import from_planes, to_planes
 
 
 class Plan:
-    """The three parts of one transform. Running them in order equals running it as written."""
+    """The three parts of one transform. Running them in order equals running it as written.
 
-    def __init__(self, transform: Any) -> None:
+    With `deep`, images are floats, cached as their bytes, and every step is in the middle.
+    """
+
+    def __init__(self, transform: Any, deep: bool = False) -> None:
         written = steps.flatten(transform)
         for step in written:
             if not callable(step):
@@ -44,6 +48,9 @@ class Plan:
             head.pop()  # so that pipelines that differ only in these share a cache
         rest = written[len(head) :]
         split = len(rest) - len(list(itertools.takewhile(steps.is_batchable, reversed(rest))))
+        if deep:
+            head, rest, split = [], [Identity(), *written], len(written) + 1
+        self._deep = deep
         # Copied, so that editing a step cannot put other pixels under this plan's key.
         self.head, self.middle, self.tail = copy.deepcopy(head), rest[:split], rest[split:]
         self.key = repr([steps.signature(step) for step in head])
@@ -73,6 +80,8 @@ class Plan:
 
     def restore(self, planes: np.ndarray) -> Any:
         """What the head gave, from its planes, in memory that later steps may overwrite."""
+        if self._deep:
+            return torch.from_numpy(planes.view(np.float32).copy())
         if self.form == "pil":
             return from_planes(planes)
         tensor = torch.from_numpy(planes.copy())
@@ -101,7 +110,8 @@ def run(part: Sequence[Any], image: Any) -> Any:
     """Run steps as written. An albumentations pipeline gets and gives an array."""
     for step in part:
         if steps.is_from("albumentations", step):
-            image = step(image=np.array(image))["image"]
+            array = image.permute(1, 2, 0).numpy() if isinstance(image, torch.Tensor) else image
+            image = step(image=np.array(array))["image"]
         else:
             image = step(image)
     return image

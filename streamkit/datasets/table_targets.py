@@ -5,18 +5,18 @@ import re
 import numpy as np
 
 from streamkit.datasets.labels import Classes, _integers, class_list, examples, number_classes
-from streamkit.decode.table_values import to_numbers
+from streamkit.decode.table_values import GAPS, to_numbers
 from streamkit.errors import LabelError
 
 _TRUTH = {"true": "1", "false": "0"}
-_QUANTITY = re.compile(r"[-+($€£ ]*\d[\d ']*([.,]\d+)+[ %)$€£]*")
+_QUANTITY = re.compile(r"[-+($€£ ]*\d[\d ']*([.,]\d+)+[- %)$€£]*")
 
 
 def blank(cells: list[str], separator: str) -> np.ndarray:
     """Which cells hold no label. Among words, NA and None can be classes."""
     if (numbers := to_numbers(cells, separator)) is not None:
         return np.isnan(numbers)
-    return np.array([cell in ("", "nan", "NaN", "#N/A", "<NA>") for cell in cells], bool)
+    return np.array([cell in GAPS for cell in cells], bool)
 
 
 def encode_columns(
@@ -33,6 +33,7 @@ def encode_columns(
     where = f"Column {name!r} of {where}"
     if kind == "tags":
         return _multi_hot(cells, given, where)
+    cells = [cell.replace("\xa0", " ") for cell in cells]  # or one name makes two classes
     distinct = set(cells)
     if given and distinct <= set(given):
         return number_classes(cells, given, where)

@@ -1,57 +1,100 @@
 """The decoders by name, and which file extension gets which."""
 
+import codecs
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from streamkit.decode import arrays, image
-from streamkit.errors import SampleError, StreamkitError
+from streamkit.decode import arrays, image, media
+from streamkit.decode.image import ImageOptions
+from streamkit.decode.opening import blaming
 
 
-class Request(NamedTuple):
-    """One file to decode."""
+class Options(NamedTuple):
+    """Everything that decides the value a file decodes to."""
 
+    image: ImageOptions = ImageOptions()
+    mapping: Mapping[Any, int] | None = None
+    mono: bool = False
+    rate: int | None = None
+
+
+class File(NamedTuple):
     data: bytes
     name: str
-    options: image.ImageOptions
+    options: Options
 
 
-def _image(file: Request) -> Any:
+def _image(file: File) -> Any:
     from torchvision import tv_tensors
 
-    planes = image.to_planes(image.decode_image(file.data, file.name, file.options))
-    return tv_tensors.Image(torch.from_numpy(np.require(planes, requirements="W")))
+    options = file.options.image
+    if options.keep_depth:
+        planes = image.decode_deep(file.data, file.name, options)
+    else:
+        planes = image.to_planes(image.decode_image(file.data, file.name, options))
+    return tv_tensors.Image(torch.from_numpy(planes if planes.flags.writeable else planes.copy()))
 
 
-_DECODERS: dict[str, Callable[[Request], Any]] = {
+def _mask(file: File) -> Any:
+    from torchvision import tv_tensors
+
+    indices = image.decode_mask(file.data, file.name, file.options.image, file.options.mapping)
+    return tv_tensors.Mask(torch.from_numpy(indices))
+
+
+def _audio(file: File) -> tuple[Any, int]:
+    audio, rate = media.decode_audio(file.data, file.name, file.options.mono, file.options.rate)
+    return torch.from_numpy(audio), rate
+
+
+def _text(file: File) -> str:
+    wide = file.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return file.data.decode("utf-16" if wide else "utf-8-sig")
+
+
+_DECODERS: dict[str, Callable[[File], Any]] = {
     "image": _image,
+    "mask": _mask,
     "npy": lambda file: arrays.decode_npy(file.data),
     "npz": lambda file: arrays.decode_npz(file.data, file.name),
     "json": lambda file: json.loads(file.data),
+    "text": _text,
+    "cls": lambda file: int(_text(file)),
     "bytes": lambda file: file.data,
-}
-_BY_EXTENSION = {
-    **dict.fromkeys(image.EXTENSIONS, "image"),
-    **{".npy": "npy", ".npz": "npz", ".json": "json", ".bin": "bytes"},
+    "audio": _audio,
+    "nifti": lambda file: media.decode_nifti(file.data, file.name),
 }
 KINDS = tuple(_DECODERS)
+# These decoders give a second value, which goes under the field's name with this ending.
+_COMPANIONS = {"audio": "_rate", "nifti": "_affine"}
+_LIBRARIES = {"audio": "soundfile", "nifti": "nibabel"}
+_BY_EXTENSION = {
+    **dict.fromkeys(image.EXTENSIONS, "image"),
+    **dict.fromkeys((".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"), "audio"),
+    **{".npy": "npy", ".npz": "npz", ".json": "json", ".txt": "text", ".cls": "cls"},
+    **{".nii": "nifti", ".bin": "bytes"},
+}
 
 
 def kind_of(name: str) -> str | None:
     """The decoder that a file's extension stands for."""
-    return _BY_EXTENSION.get("." + name.lower().rpartition(".")[2])
+    name = name.lower()
+    return "nifti" if name.endswith(".nii.gz") else _BY_EXTENSION.get(name[name.rfind(".") :])
 
 
-def decode(kind: str, file: Request) -> Any:
-    try:
-        return _DECODERS[kind](file)
-    except (StreamkitError, MemoryError, ImportError):
-        raise
-    except Exception as error:
-        raise SampleError(
-            f"{file.name} cannot be decoded as {kind} ({error}). Replace the file, or pass "
-            'on_error="skip"; dataset.check() lists all bad files.'
-        ) from error
+def require_codec(kind: str) -> None:
+    if kind in _LIBRARIES:
+        media.library(_LIBRARIES[kind])
+
+
+def decode(kind: str, field: str, file: File | None) -> dict[str, Any]:
+    """The sample's entries for one field. All are None if there is no file."""
+    names = [field, field + _COMPANIONS[kind]] if kind in _COMPANIONS else [field]
+    if file is None:
+        return dict.fromkeys(names)
+    with blaming(file.name, kind):
+        value = _DECODERS[kind](file)
+    return dict(zip(names, value if kind in _COMPANIONS else [value], strict=True))

@@ -1,21 +1,21 @@
 """Images from bytes. The format is taken from the content, never from the name."""
 
-import contextlib
 import io
-from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
-from streamkit.decode import jpeg
-from streamkit.errors import SampleError, StreamkitError
+from streamkit.decode import depth, jpeg
+from streamkit.decode.opening import blaming, check_pixels, open_image
+from streamkit.errors import LabelError
 from streamkit.memory.pressure import require
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp"),  # torchvision's
-    *(".gif", ".avif", ".avifs", ".jfif", ".jpe", ".mpo", ".apng", ".pbm", ".jp2"),
+    *(".gif", ".avif", ".avifs", ".jfif", ".jpe", ".mpo", ".apng", ".pbm", ".jp2", ".heic"),
 )
 
 # Part of cache keys. Raise the number when a file decodes to other values than before.
@@ -32,6 +32,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS = [_TURNS[tag] for tag in (5, 6, 7, 8)]
 
 
 class ImageOptions(NamedTuple):
@@ -39,39 +40,80 @@ class ImageOptions(NamedTuple):
 
     size: int | None = None
     exif: bool = True
+    keep_depth: bool = False
+    background: str | tuple[int, ...] | None = None
 
 
 def decode_image(data: bytes, name: str, options: ImageOptions) -> Image.Image:
     """An upright RGB image. With `options.size`, its central square at that size."""
-    size = jpeg.plain_size(data, options.exif)
-    if size and size[0] * size[1] <= (Image.MAX_IMAGE_PIXELS or 1 << 32):
+    if size := jpeg.plain_size(data, options.exif):
+        check_pixels(size, name)
         most = min(size) // options.size if options.size else 1
         shrink = next(n for n in (8, 4, 2, 1) if n <= most or n == 1)
         require(size[0] * size[1] * _BYTES_PER_PIXEL // shrink**2, name)
         if plain := jpeg.decode_plain(data, size, shrink):
             return _central_square(plain, *size, shrink, options.size) if options.size else plain
-    with _blaming(name, data):
-        image: Image.Image = Image.open(io.BytesIO(data))
+    with blaming(name, "an image"):
+        image = open_image(io.BytesIO(data), name)
         width, height = image.size
         reduced = image.draft(None, (options.size, options.size)) if options.size else None
+        turn = _load(image, name, options.exif)
         scale = width / reduced[1][2] if reduced else 1
-        require(image.width * image.height * _BYTES_PER_PIXEL, name)
-        image.load()
-        if not reduced:
-            width, height = image.size  # Pillow turns a TIFF as it loads it
-        turn = _turn(image) if options.exif else None
-        image = _to_rgb(image)
-    if turn is not None:
-        before, image = image.size, image.transpose(turn)
-        width, height = (width, height) if image.size == before else (height, width)
-    return _central_square(image, width, height, scale, options.size) if options.size else image
+        image = _turned(_to_rgb(image, options.background), turn)
+    if not options.size:
+        return image
+    if not reduced:
+        width, height = image.size
+    elif turn in _SIDEWAYS:
+        width, height = height, width
+    return _central_square(image, width, height, scale, options.size)
 
 
-def image_area(file: BinaryIO, name: str) -> int:
-    """Width times height, from the header alone."""
-    with _blaming(name):
-        width, height = Image.open(file).size
-    return width * height
+def decode_deep(data: bytes, name: str, options: ImageOptions) -> np.ndarray:
+    """Three float32 planes that lose none of the file's depth. See `depth.to_unit`."""
+    with blaming(name, "an image"):
+        image = open_image(io.BytesIO(data), name)
+        turn = _load(image, name, options.exif)
+        require(image.width * image.height * 24, name)
+        if depth.is_deep(image):
+            grey = _turned(Image.fromarray(depth.to_unit(image, stretch=False)), turn)
+            return np.stack([np.asarray(grey)] * 3)
+        high = to_planes(_turned(_to_rgb(image, None), turn)).astype(np.float32)
+        if (low := depth.low_bytes(data, name)) is None:
+            return high / np.float32(255)
+        return (high * 256 + to_planes(_turned(_to_rgb(low, None), turn))) / np.float32(65535)
+
+
+def decode_mask(
+    data: bytes, name: str, options: ImageOptions, mapping: Mapping[Any, int] | None
+) -> np.ndarray:
+    """The stored numbers, with no palette applied. `mapping` replaces numbers or colours."""
+    with blaming(name, "a mask"):
+        image = open_image(io.BytesIO(data), name)
+        image = _turned(image, _load(image, name, options.exif))
+        by_colour = any(isinstance(key, tuple) for key in mapping or ())
+        values = np.asarray(image.convert("RGB") if by_colour else image)
+    if values.ndim == 3 and not by_colour:
+        colour = values[..., :3] if values.shape[2] > 2 else values[..., :1]
+        if (colour != colour[..., :1]).any():
+            raise LabelError(
+                f"{name} is a mask in colours, which have no class numbers. Give them some: "
+                "sk.Field(..., mapping={(0, 0, 0): 0, (128, 0, 0): 1})."
+            )
+        values = colour[..., 0]
+    if values.dtype == bool:
+        values = values != 0  # Pillow stores True as 255
+    wide = values.itemsize > 1 or any(not 0 <= new < 256 for new in (mapping or {}).values())
+    kept = values[..., 0] if by_colour else values
+    mask = kept.astype(np.float32 if kept.dtype.kind == "f" else np.int32 if wide else np.uint8)
+    unknown = np.full(mask.shape, by_colour)
+    for old, new in (mapping or {}).items():
+        where = (values == old).all(axis=2) if by_colour else values == old
+        mask[where], unknown[where] = new, False
+    if unknown.any():
+        colour = tuple(values[unknown][0].tolist())
+        raise LabelError(f"{name} has the colour {colour}, which mapping= lacks. Add it.")
+    return mask
 
 
 def to_planes(image: Image.Image) -> np.ndarray:
@@ -86,14 +128,33 @@ def from_planes(planes: np.ndarray) -> Image.Image:
     return Image.merge("RGB", bands) if len(bands) == 3 else bands[0].copy()
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _load(image: Any, name: str, exif: bool) -> Image.Transpose | None:
+    """Read the pixels, and say how they must be turned."""
+    require(image.width * image.height * _BYTES_PER_PIXEL, name)
+    # Pillow turns a TIFF as it loads it, so exif=False has to turn it back.
+    turned = _orientation(image) if image.format == "TIFF" and not exif else 1
+    image.load()
+    return _TURNS.get(_orientation(image) if exif else {6: 8, 8: 6}.get(turned, turned))
+
+
+def _orientation(image: Image.Image) -> int:
     try:
-        return _TURNS.get(image.getexif().get(0x0112, 1))
+        return int(image.getexif().get(0x0112, 1))
     except Exception:  # broken EXIF is common, and the pixels are still good
-        return None
+        return 1
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _turned(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
+    return image if turn is None else image.transpose(turn)
+
+
+def _to_rgb(image: Image.Image, background: Any) -> Image.Image:
+    if depth.is_deep(image):
+        image = Image.fromarray(np.rint(depth.to_unit(image, stretch=True) * 255).astype(np.uint8))
+    elif image.has_transparency_data and (background is not None or image.mode == "P"):
+        image = image.convert("RGBA")
+        if background is not None:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, background), image)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
@@ -110,21 +171,3 @@ def _central_square(
     (left, right), (top, bottom) = box
     right, bottom = min(right, image.width), min(bottom, image.height)
     return image.resize((size, size), Image.Resampling.BILINEAR, (left, top, right, bottom))
-
-
-@contextlib.contextmanager
-def _blaming(name: str, data: bytes | None = None) -> Iterator[None]:
-    """Turn whatever Pillow raises about a file into a `SampleError`."""
-    try:
-        yield
-    except (StreamkitError, MemoryError):
-        raise
-    except Exception as error:
-        fault = str(error)
-        if isinstance(error, UnidentifiedImageError):
-            start = "" if data is None else f"; it starts {bytes(data[:16])!r}"
-            fault = "it is empty" if data == b"" else f"the format is not known{start}"
-        raise SampleError(
-            f"{name} cannot be decoded as an image ({fault}). Replace the file, or pass "
-            'on_error="skip"; dataset.check() lists all bad files.'
-        ) from error

@@ -33,6 +33,8 @@ class Table:
 def read_table(data: bytes, where: str) -> Table:
     """Read delimited text or JSON Lines."""
     text = _text(data, where)
+    if text.startswith("```"):  # copied from a chat or a README
+        text = "\n" + text.partition("\n")[2].rstrip().removesuffix("```")
     if re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _records(text, where)
     with _long_fields():

@@ -4,9 +4,14 @@ import re
 
 import numpy as np
 
-MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "-", "?"])
+# What pandas and spreadsheets leave in a cell with no value. None of these is ever a class.
+GAPS = frozenset(["", "nan", "NaN", "<NA>", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?"])
+_MISSING = {gap.lower() for gap in GAPS} | {"na", "n/a", "null", "none", "-", "?"}
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([,. '])[0-9]{3}(\1[0-9]{3})*(?!\1)[.,][0-9]+")
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]*)")
 _NUMBER = re.compile(r"[+-]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?|inf)")
+# Full-width forms, the minus sign and no-break spaces.
+_TYPOGRAPHY = {c: c - 0xFEE0 for c in range(0xFF0B, 0xFF1A)} | {0x2212: 45, 0xA0: 32, 0x202F: 32}
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 
 
@@ -19,18 +24,27 @@ def to_numbers(cells: list[str], separator: str) -> np.ndarray | None:
             return None
     values: dict[str, float] = {}
     for cell in set(cells):
-        plain = cell.replace(",", ".").replace("\u2212", "-")
-        if cell.lower() in MISSING:
+        plain = _ungrouped(cell).replace(",", ".")
+        if cell.lower() in _MISSING:
             values[cell] = np.nan
         elif not _NUMBER.fullmatch(plain) or (len(cell) > 15 and _INTEGER.fullmatch(cell)):
             return None
         else:
             values[cell] = float(plain)
     # A comma is a decimal mark only where it cannot be separating thousands or a list.
-    commas = [cell for cell in values if "," in cell]
-    if commas and (separator not in (";", "\t") or any("." in cell for cell in values)):
+    spelt = list(map(_ungrouped, values)) if any("," in cell for cell in values) else []
+    commas = [cell for cell in spelt if "," in cell]
+    if commas and (separator not in (";", "\t") or any("." in cell for cell in spelt)):
         return None
     if commas and separator != ";" and all(map(_THOUSANDS.fullmatch, commas)):
         return None
     numbers = np.fromiter(map(values.__getitem__, cells), np.float64, len(cells))
     return None if np.isnan(numbers).all() else numbers
+
+
+def _ungrouped(cell: str) -> str:
+    """Plain digits, with no thousands marks where a decimal mark shows which they are."""
+    if not cell.isascii():
+        cell = cell.translate(_TYPOGRAPHY)
+    grouped = _GROUPED.fullmatch(cell)
+    return cell.replace(grouped[1], "") if grouped else cell

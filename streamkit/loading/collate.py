@@ -18,6 +18,9 @@ def collate(values: list[Any], name: Callable[[int], str]) -> Any:
     first = values[0]
     if isinstance(first, Mapping):
         _require_alike([sorted(map(str, value)) for value in values], "fields", name)
+        for key in first:
+            if is_audio(first, key):
+                _require_one_rate([value[f"{key}_rate"] for value in values], name)
         result = copy.copy(first) if isinstance(first, MutableMapping) else dict(first)
         columns = {key: [value[key] for value in values] for key in first}
         del first, values[:]
@@ -45,6 +48,19 @@ def collate(values: list[Any], name: Callable[[int], str]) -> Any:
             del first
             return _stack_and_free(values)
     return default_collate(values)
+
+
+def is_audio(sample: Mapping[Any, Any], field: Any) -> bool:
+    return isinstance(sample.get(f"{field}_rate"), int) and hasattr(sample[field], "shape")
+
+
+def _require_one_rate(rates: list[int | None], name: Callable[[int], str]) -> None:
+    for position, rate in enumerate(rates):
+        if rate not in (None, rates[0]):
+            raise ValueError(
+                f"One batch mixes audio rates: {name(0)} is at {rates[0]} Hz and {name(position)} "
+                f"at {rate} Hz. Resample them: sk.Field(pattern, rate=16000)."
+            )
 
 
 def _stack_and_free(values: list[Any]) -> torch.Tensor:

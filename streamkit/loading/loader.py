@@ -2,6 +2,7 @@
 
 import numbers
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 import torch
 
 from streamkit import progress as bars
+from streamkit.datasets.base import BaseDataset
 from streamkit.datasets.cached import require_map_style
+from streamkit.datasets.labels import examples
 from streamkit.loading.batches import Maker
 from streamkit.loading.collate import map_tensors
 from streamkit.loading.engine import Engine
@@ -75,6 +78,7 @@ class Loader:
         self._device = None if device is None else torch.device(device)
         self._context = context_for(multiprocessing_context)
         self._allowance = Allowance()
+        self._reported = 0
         self._engines = registry.Roll()
         # At exit, a thread that is still inside torch would abort the interpreter.
         weakref.finalize(self, _stop, self._engines)
@@ -139,10 +143,18 @@ class Loader:
                     bar.update()
                 if count:
                     yield batch.pop()
+            self._report_skips()
         finally:
             engine.stop()
             if bar is not None:
                 bar.close()
+
+    def _report_skips(self) -> None:
+        skipped = self.dataset.skipped if isinstance(self.dataset, BaseDataset) else []
+        if len(skipped) > self._reported:
+            self._reported = len(skipped)
+            message = f"Skipped {len(skipped):,} bad samples: {examples(skipped)}."
+            warnings.warn(f"{message} dataset.check() gives each one's fault.", stacklevel=3)
 
     def _deliver(self, batch: Any) -> Any:
         if self._device is None:

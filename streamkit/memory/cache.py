@@ -92,9 +92,12 @@ class Cache:
         if not entries:
             return
         refused = self._put_in_ram(entries)
+        # Of data that outgrows the budget, prefetch may yet evict what is in RAM. User code is
+        # taken to be too slow to run again.
+        at_risk = not self.spec.lasting and entries[0].size * self.spec.slots > self._ledger.allowed
         spilled = [
             entry
-            for entry in (entries if self.spec.write_through else refused)
+            for entry in (entries if self.spec.write_through or at_risk else refused)
             if self.spec.write_through
             or _DISK_SECONDS + entry.size / _DISK_BYTES_PER_SECOND < seconds
         ]

@@ -60,9 +60,7 @@ class Blocks:
         self.remote.verify()
 
     def close(self) -> None:
-        flights, self._flights = self._flights, None
-        if flights and flights.owner == os.getpid():
-            flights.pool.shutdown(wait=False)
+        self._flights = None  # its threads end once no read is using it
         self.remote.close()
 
     def read(self, offset: int, count: int) -> bytes:

@@ -32,7 +32,8 @@ class MergedReader(Reader):
             self._check_repeats()
 
     def read(self, row: int) -> bytes:
-        return self._use(self._whose(row)[0])._read_at(self._whose(row)[1])
+        part, at = self._whose(row)
+        return self._use(part)._read_at(at)
 
     def open(self, row: int) -> BinaryIO:
         return self._use(self._whose(row)[0]).open(self.index.names[row])
@@ -45,7 +46,7 @@ class MergedReader(Reader):
         wanted = collections.defaultdict(list)
         for part, at in map(self._whose, rows):
             wanted[part].append(at)
-        return [f for i, at in wanted.items() for f in self._parts[i]._ahead(np.array(at), now)]
+        return [f for i, at in wanted.items() for f in self._use(i)._ahead(np.array(at), now)]
 
     def close(self) -> None:
         for part in self._parts:
@@ -59,7 +60,7 @@ class MergedReader(Reader):
 
     def _use(self, i: int) -> Source:
         """One part. Closing a file is safe even while another thread reads it."""
-        if i not in self._open and not self._parts[i]._is_remote:
+        if i not in self._open:
             self._open[i] = None
             for old in list(self._open)[:-_MOST_OPEN]:
                 with contextlib.suppress(KeyError):  # another thread was first

@@ -100,3 +100,14 @@ def test_a_frame_that_lost_its_zeros(join):
         join(pandas.DataFrame({"id": [7], "y": [1]}))
     frame = pandas.DataFrame({"id": ["7", "NA", "007"], "y": [1, 0, 4]})
     assert join(frame.set_index("id"))[1].targets.tolist() == [1, 0, 4]
+
+
+@pytest.mark.parametrize("cell", ["1,234.5", "1.234,5", "1\xa0234,5", "\uff11234.5"])
+def test_numbers_as_spreadsheets_spell_them(join, cell):
+    assert join(f"id;y\n7;{cell}\n", ["7.png"])[1].targets.tolist() == [1234.5]
+
+
+@pytest.mark.parametrize("cell", ['"1,234"', "(2.5)", "2.5-", "about 2", "#DIV/0!"])
+def test_doubtful_numbers_never_become_classes(join, cell):
+    with pytest.raises(sk.LabelError, match=r"looks like numbers|empty label"):
+        join(f"id,y\n7,1.5\nNA,2.5\n007,{cell}\n")

@@ -47,8 +47,8 @@ def test_tars(corpus):
             expected = {m.name: archive.extractfile(m).read() for m in archive if m.isfile()}
             linked = {m.name for m in archive if m.issym() or m.islnk()}
         found = {name: data for name, data in contents(sk.open(path)).items() if name not in linked}
-        if path.name == "pax-nil-sparse-data.tar":  # tarfile gives zeros, unlike GNU tar
-            expected = {"sparse.db": b"0123456789" * 100}
+        if path.name.startswith("pax-nil-sparse"):  # tarfile misreads these, unlike GNU tar
+            expected = {"sparse.db": b"0123456789" * 100 if "data" in path.name else bytes(1000)}
         # tarfile takes this one's empty pax path for a name.
         if path.name != "pax-global-records.tar":
             assert found == expected, path

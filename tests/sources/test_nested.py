@@ -64,7 +64,9 @@ def test_a_tar_of_tars(tmp_path):
         for c in range(3)
     }
     path = write(tmp_path / "train.tar", "tar", inner | {"model.pth.tar": b"no tar"})
-    assert contents(sk.open(path)) == files | {"model.pth.tar": b"no tar"}
+    with pytest.warns(UserWarning, match="not plain tars.*model.pth.tar"):
+        assert contents(sk.open(path)) == files | {"model.pth.tar": b"no tar"}
+    write(path, "tar", inner)
     assert sk.open(path / "n01.tar").read("2.JPEG") == files["n01/2.JPEG"]
     assert sk.ImageDataset(path).classes == ["n00", "n01", "n02"]
     with pytest.warns(UserWarning, match="n00.tar: it has no end marker"):

@@ -2,9 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 OLD = $(VENV)-old-stack
+PEERS = $(VENV)-peers
+COLAB = $(VENV)-colab
+COLAB_PYTHON ?= python3.13
 SITE = 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-colab bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -17,12 +20,31 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[dev]'
 	touch $@
 
-# Colab's notebook packages, in front of everything else in the main environment.
+# An environment of its own for some packages, with the main one behind it for the rest.
+define overlay
+	$(BIN)/python -m venv --clear $(@D)
+	$(if $(2),$(link))
+	$(@D)/bin/pip install -q -r $(1)
+	$(link)
+	touch $@
+endef
+link = echo "import site; site.addsitedir('$$($(BIN)/python -c $(SITE))')" \
+	> "$$($(@D)/bin/python -c $(SITE))/main.pth"
+
 $(OLD)/.done: tests/old-stack.txt | $(VENV)/.dev
-	$(BIN)/python -m venv --clear $(OLD)
-	$(OLD)/bin/pip install -q -r tests/old-stack.txt
-	echo "import site; site.addsitedir('$$($(BIN)/python -c $(SITE))')" \
-		> "$$($(OLD)/bin/python -c $(SITE))/main.pth"
+	$(call overlay,$<)
+
+$(PEERS)/.done: benchmarks/peers.txt | $(VENV)/.base
+	$(call overlay,$<,reuse torch)
+
+# Installing streamkit on top of Colab's versions must add streamkit and change nothing else.
+$(COLAB)/.done: tests/colab.txt pyproject.toml
+	$(COLAB_PYTHON) -m venv --clear $(COLAB)
+	$(COLAB)/bin/pip install -q -r tests/colab.txt
+	$(COLAB)/bin/pip freeze > $(COLAB)/before.txt
+	$(COLAB)/bin/pip install -q '.[audio,nifti,remote]'
+	$(COLAB)/bin/pip freeze --exclude streamkit | diff $(COLAB)/before.txt -
+	$(COLAB)/bin/pip install -q -c $(COLAB)/before.txt -e '.[test]'
 	touch $@
 
 demo: $(VENV)/.base
@@ -36,3 +58,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-colab: $(COLAB)/.done
+	STREAMKIT_OLD_STACK=$(COLAB)/bin/python $(COLAB)/bin/pytest -q -n 2 --dist loadfile -k "not current"
+
+bench: $(PEERS)/.done
+	$(PEERS)/bin/python -m benchmarks.compare $(PHOTOS)

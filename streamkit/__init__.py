@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from streamkit.datasets.stream import StreamDataset
     from streamkit.downloads.download import download
     from streamkit.loading.loader import Loader
+    from streamkit.loading.padding import pad_collate
+    from streamkit.loading.sampler import Sampler
     from streamkit.memory.configure import configure
     from streamkit.memory.guard import guard
     from streamkit.memory.hook import EmptyCacheHook
@@ -52,6 +54,7 @@ __all__ = [
     "Loader",
     "MemoryBudgetError",
     "SampleError",
+    "Sampler",
     "Source",
     "SourceError",
     "StorageError",
@@ -64,6 +67,7 @@ __all__ = [
     "monitor",
     "open",
     "pack",
+    "pad_collate",
     "release",
     "usage",
 ]
@@ -77,6 +81,7 @@ _MODULES = {
     "Fold": "datasets.folds",
     "ImageDataset": "datasets.image",
     "Loader": "loading.loader",
+    "Sampler": "loading.sampler",
     "Source": "sources.source",
     "StreamDataset": "datasets.stream",
     "configure": "memory.configure",
@@ -86,6 +91,7 @@ _MODULES = {
     "monitor": "widgets.monitor",
     "open": "sources.locate",
     "pack": "datasets.pack",
+    "pad_collate": "loading.padding",
     "release": "memory.release",
     "usage": "memory.usage",
 }

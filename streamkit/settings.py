@@ -36,6 +36,12 @@ def size(name: str, whole: int, default: str) -> int:
         raise ValueError(f"{variable}: {error}") from None
 
 
+def ranks() -> int:
+    """How many ranks of a distributed job share this machine, and so its RAM and cores."""
+    launched = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(chosen.get("ranks", launched if launched.isdecimal() else 1)))
+
+
 def home() -> Path:
     """The folder asked for as scratch space. It may not exist or be writable: see `scratch`."""
     if path := chosen.get("home") or os.environ.get("STREAMKIT_HOME"):

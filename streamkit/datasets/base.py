@@ -16,6 +16,7 @@ from PIL import Image
 from streamkit import progress
 from streamkit.datasets import preview, summary
 from streamkit.datasets.labels import Catalog, examples
+from streamkit.datasets.lengths import lengths_of
 from streamkit.datasets.table import find_column
 from streamkit.datasets.tally import Stats, Tally
 from streamkit.errors import LabelError, SampleError, StreamkitError
@@ -93,9 +94,13 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
     def _explain(self) -> list[str]:
         raise NotImplementedError
 
-    def _files_of(self, rows: np.ndarray) -> "list[tuple[Source, np.ndarray]]":
-        """Each source, with the positions in it of these rows' files."""
+    def _files(self) -> "list[tuple[Source, np.ndarray]]":
+        """For each file of a sample: its source, and each row's position there, or -1."""
         return []
+
+    def _measurable(self) -> "dict[str, tuple[Source, np.ndarray, str]]":
+        """The fields whose headers state a length, as in `_files`, with their decoders."""
+        return {}
 
     def _slots(self, rows: np.ndarray) -> np.ndarray:
         """Where the cache keeps these rows."""
@@ -202,6 +207,19 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
         view._set_transform(transform)
         return view
 
+    def lengths(self, by: Any = None) -> np.ndarray:
+        """Each sample's length, found without decoding it.
+
+        Args:
+            by: None reads the files' headers, once, and saves the result with the index: seconds of
+                audio, an array's first axis, a volume's voxels or an image's area. Or the name of a
+                field or of a column, a function of the key, or ``"bytes"`` for the files' sizes,
+                which only approximate a length.
+
+        Example: ``short = clips.subset(clips.lengths() < 30)``.
+        """
+        return lengths_of(self, by)
+
     def explain(self) -> str:
         """Say which steps are cached, which run for each sample or batch, and why.
 
@@ -247,7 +265,7 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
         """
         if self._cache:
             self._cache.shrink()
-        for source, _ in self._files_of(self._rows[:0]):
+        for source, _ in self._files():
             source.close()
 
     def __repr__(self) -> str:
@@ -308,11 +326,16 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
         rows = self._rows[self._positions(indices)].tolist()
         if samples := self._samples(rows, [None] * len(rows)):
             return list(samples.values())
-        return [self._samples([self._stand_in(indices[0])], [None])[0]] if rows else []
+        return self._some_samples([self._stand_in(indices[0])]) if rows else []
+
+    def _files_of(self, rows: np.ndarray) -> "list[tuple[Source, np.ndarray]]":
+        """Each source, with the positions in it of these rows' files."""
+        found = [(source, members[rows]) for source, members in self._files()]
+        return [(source, members[members >= 0]) for source, members in found]
 
     def _fetch(self, rows: Any, now: bool) -> "list[Future[None]]":
         """Start fetching the remote files of those rows that are not cached."""
-        if not any(source._is_remote for source, _ in self._files_of(self._rows[:0])):
+        if not any(source._is_remote for source, _ in self._files()):
             return []
         rows = np.asarray(rows, np.int64)
         if self._cache:
@@ -320,13 +343,13 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
         return [f for source, files in self._files_of(rows) for f in source._ahead(files, now)]
 
     def _stand_in(self, index: int) -> int:
-        """The row of the next good sample, for a caller that cannot do with nothing."""
+        """The index of the next good sample, for a caller that cannot do with nothing."""
         for offset in range(1, len(self)):
-            row = int(self._rows[(index + offset) % len(self)])
+            row = int(self._rows[other := (index + offset) % len(self)])
             if not self._tally.skipped[row]:
                 try:
                     self._verify(row)
-                    return row
+                    return int(other)
                 except SampleError as error:
                     self._fail(row, error)
         raise SampleError(f"{self._name} has no readable sample. dataset.check() lists the faults.")

@@ -58,8 +58,17 @@ class CachedDataset(PreparedDataset):
                 stacklevel=2,
             )
         self._dataset, self._transform = dataset, transform
-        super().__init__(type(dataset).__name__, _catalog(dataset), cache, on_error, max_skipped)
+        super().__init__(type(dataset).__name__, catalog_of(dataset), cache, on_error, max_skipped)
         self._open_cache(None, cache_key)
+
+    def lengths(self, by: Any = None) -> np.ndarray:
+        """As for other datasets, but by default what the wrapped one's ``lengths()`` gives.
+
+        Example: ``data.lengths(lambda key: durations[int(key)])``.
+        """
+        if by is None and callable(own := getattr(self._dataset, "lengths", None)):
+            by = np.asarray(own())[self._rows]
+        return super().lengths(by)
 
     def _prepare(self, row: int) -> Any:
         return self._dataset[row]
@@ -89,12 +98,12 @@ def require_map_style(dataset: Any, user: str) -> None:
         )
 
 
-def _catalog(dataset: Any) -> Catalog:
+def catalog_of(dataset: Any) -> Catalog:
     """Keys and labels, from the attributes where datasets customarily keep them."""
     if isinstance(dataset, BaseDataset):
         return dataset._catalog.take(dataset._rows)
     if isinstance(dataset, Subset):
-        return _catalog(dataset.dataset).take(np.asarray(dataset.indices, np.int64))
+        return catalog_of(dataset.dataset).take(np.asarray(dataset.indices, np.int64))
     keys = Names.of(map(str, range(len(dataset))))
     targets = getattr(dataset, "targets", getattr(dataset, "labels", None))
     with contextlib.suppress(LabelError, TypeError, ValueError):

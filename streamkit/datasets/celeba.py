@@ -122,8 +122,8 @@ class CelebA(ImageDataset):
             _download(self.root, [*self.target_type, *["split"] * (part is not None)])
         source, self._home = _find_images(self.root)
         self._tables: dict[str, _Table] = {}
-        members, self._files = self._pick(source, part)
-        keys = Names.of(name.decode() for name in self._files)
+        members, self._filenames = self._pick(source, part)
+        keys = Names.of(name.decode() for name in self._filenames)
         catalog = Catalog.unlabelled(keys)
         for kind in self.target_type[::-1]:  # so that the first one gives `targets`
             values = self._table(kind).values
@@ -196,11 +196,11 @@ class CelebA(ImageDataset):
         """The positions and names of this split's images. A subset of the images is fine."""
         names = np.array([name.rpartition("/")[2].encode() for name in source.names])
         members = np.flatnonzero(np.char.endswith(names, b".jpg"))
-        self._files = names[members]
+        self._filenames = names[members]
         if part is not None:
             listed = _read_table(self._home, "split")
             wanted = listed.files[listed.values[:, 0] == part]
-            members = members[np.isin(self._files, wanted)]
+            members = members[np.isin(self._filenames, wanted)]
             if absent := len(wanted) - len(members):
                 warnings.warn(
                     f"{source._location} lacks {absent:,} of the {len(wanted):,} images of this "
@@ -214,15 +214,15 @@ class CelebA(ImageDataset):
         if kind not in self._tables:
             files, values, header = _read_table(self._home, kind)
             order = np.argsort(files)
-            rows = order[np.searchsorted(files, self._files, sorter=order) % len(files)]
-            if len(unlisted := self._files[files[rows] != self._files]):
+            rows = order[np.searchsorted(files, self._filenames, sorter=order) % len(files)]
+            if len(unlisted := self._filenames[files[rows] != self._filenames]):
                 shown = examples(unlisted.astype(str).tolist())
                 raise LabelError(
                     f"{_TABLES[kind].name} has no row for {shown}. "
                     "Delete the file and call sk.CelebA.download(root)."
                 )
             values = (values[rows] > 0).astype(np.int8) if kind == "attr" else values[rows]
-            self._tables[kind] = _Table(self._files, values, header)
+            self._tables[kind] = _Table(self._filenames, values, header)
         return self._tables[kind]
 
 

@@ -52,6 +52,7 @@ def folds(
     train_transform: Any = None,
     val_transform: Any = None,
     keep_cache: bool = True,
+    start: int = 0,
 ) -> Iterator[Fold]:
     """Yield `k` splits in which each sample is validated once, releasing memory after each.
 
@@ -68,6 +69,7 @@ def folds(
         train_transform: The training view's transform. Default: the dataset's.
         val_transform: The validation view's transform. Default: the dataset's.
         keep_cache: False also drops decoded samples between folds.
+        start: The first fold to yield, to resume a run. The splits stay the same.
 
     Example::
 
@@ -87,19 +89,21 @@ def folds(
         raise ValueError(f"k must be at least 2, not {k}.")
     else:
         fold_of = splits.assign(len(dataset), k, _strata(dataset, stratify, k), grouping, seed)
+    if not 0 <= operator.index(start) <= fold_of.max() + 1:
+        raise ValueError(f"start={start} is outside the folds, which are 0 to {fold_of.max()}.")
     train, val = (
         dataset.with_transform(dataset.transform if transform is None else transform)
         for transform in (train_transform, val_transform)
     )
     train._share_decoding(val)
     val._share_decoding(train)
-    return _each_fold(train, val, fold_of, keep_cache)
+    return _each_fold(train, val, fold_of, keep_cache, start)
 
 
 def _each_fold(
-    train: BaseDataset, val: BaseDataset, fold_of: np.ndarray, keep_cache: bool
+    train: BaseDataset, val: BaseDataset, fold_of: np.ndarray, keep_cache: bool, start: int
 ) -> Iterator[Fold]:
-    for index in range(fold_of.max() + 1):
+    for index in range(start, fold_of.max() + 1):
         registry.mark("fold", f"fold {index}")
         registry.tick()
         try:

@@ -123,8 +123,11 @@ class ImageDataset(BaseDataset):
     def _share_decoding(self, other: "ImageDataset") -> None:
         self._partner = other._heads
 
-    def _files_of(self, rows: np.ndarray) -> list[tuple[Source, np.ndarray]]:
-        return [(self._source, self._members[rows])]
+    def _files(self) -> list[tuple[Source, np.ndarray]]:
+        return [(self._source, self._members)]
+
+    def _measurable(self) -> dict[str, tuple[Source, np.ndarray, str]]:
+        return {"image": (self._source, self._members, "image")}
 
     def _slots(self, rows: np.ndarray) -> np.ndarray:
         return self._members[rows]

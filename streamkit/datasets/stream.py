@@ -232,9 +232,16 @@ class StreamDataset(PreparedDataset):
     def _picture(self, row: int) -> Image.Image:
         return preview.picture(self._read(row))
 
-    def _files_of(self, rows: np.ndarray) -> list[tuple[Source, np.ndarray]]:
-        found = [(self._from[name], members[rows]) for name, members in self._members.items()]
-        return [(source, members[members >= 0]) for source, members in found]
+    def _files(self) -> list[tuple[Source, np.ndarray]]:
+        return [(self._from[name], members) for name, members in self._members.items()]
+
+    def _measurable(self) -> dict[str, tuple[Source, np.ndarray, str]]:
+        return {
+            name: (self._from[name], self._members[name], kind)
+            for kind in formats.MEASURABLE
+            for name in self._fields
+            if self._kinds[name] == kind
+        }
 
     def _cached_code(self) -> list[str]:
         code = [f"the decoder of {name!r}" for name, kind in self._kinds.items() if kind is None]

@@ -17,6 +17,16 @@ def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return (formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0)(file)
 
 
+def npy_length(file: IO[bytes]) -> int:
+    return next(iter(npy_header(file)[0]), 1)
+
+
+def npz_length(file: IO[bytes]) -> int:
+    """That of the longest array."""
+    with zipfile.ZipFile(file) as archive:
+        return max((npy_length(archive.open(member)) for member in archive.namelist()), default=0)
+
+
 def decode_npy(data: bytes) -> np.ndarray:
     """A writable array in the machine's byte order, which is the only one that torch takes."""
     file = io.BytesIO(data)

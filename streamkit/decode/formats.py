@@ -2,14 +2,15 @@
 
 import codecs
 import json
+import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
 from streamkit.decode import arrays, image, media
 from streamkit.decode.image import ImageOptions
-from streamkit.decode.opening import blaming
+from streamkit.decode.opening import blaming, open_image
 
 
 class Options(NamedTuple):
@@ -77,6 +78,22 @@ _BY_EXTENSION = {
     **{".npy": "npy", ".npz": "npz", ".json": "json", ".txt": "text", ".cls": "cls"},
     **{".nii": "nifti", ".bin": "bytes"},
 }
+
+
+_LENGTHS: dict[str, Callable[[BinaryIO, str], float]] = {
+    "audio": lambda file, name: media.audio_seconds(file),
+    "npy": lambda file, name: arrays.npy_length(file),
+    "npz": lambda file, name: arrays.npz_length(file),
+    "nifti": lambda file, name: media.nifti_voxels(file),
+    **dict.fromkeys(("image", "mask"), lambda file, name: math.prod(open_image(file, name).size)),
+}
+MEASURABLE = tuple(_LENGTHS)  # the likeliest to be meant come first
+
+
+def length(kind: str, file: BinaryIO, name: str) -> float:
+    """A file's length, from its header."""
+    with blaming(name, kind):
+        return _LENGTHS[kind](file, name)
 
 
 def kind_of(name: str) -> str | None:

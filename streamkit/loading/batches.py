@@ -5,12 +5,13 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import Subset
 
 from streamkit.datasets.base import BaseDataset, with_sample_name
 from streamkit.datasets.randomness import seed_globals
 from streamkit.datasets.tail import PixelBatch
 from streamkit.loading.collate import collate
+from streamkit.loading.facts import unwrapped
+from streamkit.loading.padding import pad_collate
 from streamkit.loading.schedule import Job
 
 
@@ -26,11 +27,14 @@ class Maker:
 
     dataset: Any
 
-    def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
-        if type(dataset) is Subset and _is_ours(_innermost(dataset)):
-            dataset = Maker(dataset.dataset, None).dataset.subset(dataset.indices)
-        self.dataset, self._collate_fn = dataset, collate_fn
-        self.ours = _is_ours(dataset)
+    def __init__(
+        self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None, never_empty: bool
+    ) -> None:
+        self.dataset = dataset = unwrapped(dataset)
+        # A subclass that overrides ``__getitem__`` is user code, and must be called through it.
+        self.ours = isinstance(dataset, BaseDataset) and not dataset._is_overridden()
+        self._collate_fn, self._never_empty = collate_fn, never_empty
+        self._user_collates = getattr(collate_fn, "func", collate_fn) not in (None, pad_collate)
 
     @property
     def weight(self) -> tuple[int, int]:
@@ -48,10 +52,17 @@ class Maker:
         return self.dataset._fetch(self.dataset._rows[job.indices], now=False) if self.ours else []
 
     def has_user_code(self) -> bool:
-        return not self.ours or bool(self.dataset._user_code()) or self._collate_fn is not None
+        return not self.ours or bool(self.dataset._user_code()) or self._user_collates
 
     def __call__(self, job: Job) -> Made:
-        """The batch. It has 0 samples if all were skipped."""
+        """The batch. It has 0 samples if all were skipped, unless it must never be empty."""
+        made = self._make(job)
+        if made.samples or not self._never_empty:
+            return made
+        stand_in = self.dataset._stand_in(int(job.indices[0]))
+        return self._make(Job(np.array([stand_in]), job.seeds[:1]))
+
+    def _make(self, job: Job) -> Made:
         dataset = self.dataset
         if not self.ours:
             samples = dict(enumerate(map(self._foreign, job.indices.tolist(), job.seeds.tolist())))
@@ -83,16 +94,6 @@ class Maker:
             return Made(None, 0)
         if self._collate_fn is None:
             return Made(collate(values, lambda at: name(kept[at])), len(kept))
-        seed_globals(int(np.bitwise_xor.reduce(job.seeds)) ^ 0xC011A7E)
+        if self._user_collates:
+            seed_globals(int(np.bitwise_xor.reduce(job.seeds)) ^ 0xC011A7E)
         return Made(self._collate_fn(values), len(kept))
-
-
-def _innermost(dataset: Any) -> Any:
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    return dataset
-
-
-def _is_ours(dataset: Any) -> bool:
-    """A subclass that overrides ``__getitem__`` is user code, and must be called through it."""
-    return isinstance(dataset, BaseDataset) and not dataset._is_overridden()

@@ -15,7 +15,7 @@ from streamkit.datasets.tail import PixelBatch
 from streamkit.loading.batches import Made, Maker
 from streamkit.loading.buffers import Buffers
 from streamkit.loading.prefetch import Allowance, Crew, Ready
-from streamkit.loading.schedule import Job
+from streamkit.loading.schedule import Job, Pass
 from streamkit.loading.workers import Worker, pickled
 from streamkit.memory.holders import measure
 
@@ -28,7 +28,7 @@ class Engine:
     """
 
     def __init__(
-        self, maker: Maker, jobs: Sequence[Job], workers: int, context: Any, allowance: Allowance
+        self, maker: Maker, jobs: Pass, workers: int, context: Any, allowance: Allowance
     ) -> None:
         self._maker, self._jobs, self._context, self._allowance = maker, jobs, context, allowance
         self._user_code = maker.has_user_code()

@@ -1,23 +1,25 @@
 """The loader."""
 
-import numbers
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from streamkit import progress as bars
+from streamkit import settings
 from streamkit.datasets.base import BaseDataset
 from streamkit.datasets.cached import require_map_style
 from streamkit.datasets.labels import examples
 from streamkit.loading.batches import Maker
 from streamkit.loading.collate import map_tensors
 from streamkit.loading.engine import Engine
+from streamkit.loading.orders import Order
 from streamkit.loading.prefetch import Allowance
-from streamkit.loading.schedule import Schedule
+from streamkit.loading.sampler import Sampler
+from streamkit.loading.schedule import Pass, Schedule, integer
 from streamkit.loading.workers import context_for
 from streamkit.memory import disk, registry, system
 from streamkit.memory.ledger import ledger
@@ -34,12 +36,21 @@ class Loader:
 
     Args:
         dataset: Any map-style dataset. Streamkit's own take the fast path.
+        order: In place of `shuffle`: ``"default"``, ``"reverse"``, ``"random"``, ``"sorted"``,
+            ``"sorted_reverse"``, ``"laplace:B"``, ``"laplace:.M"``, ``"bucketed"`` or
+            ``"balanced"``.
         seed: None draws one number from torch's generator, so it follows ``torch.manual_seed``.
-        sampler: Gives the indices of each epoch, in place of `shuffle`.
+        sampler: Gives this rank's indices for each epoch, in place of `shuffle` and `order`.
         num_workers: Threads, or processes if the dataset runs your own code. 0 loads in the
             calling thread, and ``"auto"`` uses one for each core.
         device: Where to put the batch's tensors.
+        max_length: Fill each batch until its longest sample times its count would pass this. A
+            `batch_size` over 1 also limits the count.
         progress: Show a bar for each pass.
+        lengths: An array, or what ``dataset.lengths`` takes. Default: ``dataset.lengths()``.
+        partition_epoch: Spread each cycle through the data over this many passes.
+        shard: False gives this rank every batch, even under ``torch.distributed``.
+        even_batches: False never repeats a sample to keep ranks in step, as evaluation needs.
         multiprocessing_context: ``"fork"``, ``"spawn"`` or ``"forkserver"``. Default: Python's.
 
     Example::
@@ -54,26 +65,48 @@ class Loader:
         batch_size: int = 1,
         shuffle: bool = False,
         *,
+        order: str | None = None,
         seed: int | None = None,
         drop_last: bool = False,
         sampler: Iterable[int] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int | str = "auto",
         device: torch.device | str | int | None = None,
+        max_length: float | None = None,
         progress: bool = False,
+        lengths: Any = None,
+        partition_epoch: int = 1,
+        shard: bool = True,
+        even_batches: bool = True,
         multiprocessing_context: Any = None,
     ) -> None:
         require_map_style(dataset, "sk.Loader")
         if num_workers == "auto":
-            num_workers = min(system.cpus(), _MOST_WORKERS)
-        if shuffle and sampler is not None:
-            raise ValueError("Give shuffle or sampler, not both.")
+            num_workers = min(max(1, system.cpus() // settings.ranks()), _MOST_WORKERS)
+        if shuffle and order is not None and not Order.parse(order).is_random:
+            raise ValueError(f"shuffle=True contradicts order={order!r}. Leave one out.")
+        if sampler is not None and (shuffle or order is not None or partition_epoch != 1):
+            raise ValueError("sampler= decides the order: leave out shuffle, order and partitions.")
+        if isinstance(sampler, Sampler):
+            raise ValueError(
+                "sk.Sampler is for DataLoader. Pass its arguments to sk.Loader itself."
+            )
         self.dataset, self.sampler, self.drop_last = dataset, sampler, drop_last
-        self.batch_size = _integer("batch_size", batch_size, 1)
-        self.num_workers = _integer("num_workers", num_workers, 0)
-        if seed is None:
-            seed = int(torch.randint(2**62, (), device="cpu"))
-        self._schedule = Schedule(len(dataset), batch_size, shuffle, seed, drop_last, sampler)
+        self.batch_size = integer("batch_size", batch_size, 1)
+        self.num_workers = integer("num_workers", num_workers, 0)
+        self._schedule = Schedule(
+            dataset,
+            ("random" if shuffle else "default") if order is None else order,
+            seed=int(torch.randint(2**62, (), device="cpu")) if seed is None else seed,
+            batch_size=None if max_length is not None and batch_size == 1 else batch_size,
+            max_length=max_length,
+            drop_last=drop_last,
+            lengths=lengths,
+            partition_epoch=partition_epoch,
+            shard=shard,
+            even_batches=even_batches,
+            sampler=sampler,
+        )
         self._collate_fn, self._progress = collate_fn, progress
         self._device = None if device is None else torch.device(device)
         self._context = context_for(multiprocessing_context)
@@ -90,16 +123,30 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         ledger().read_settings(disk.budget)
         jobs = self._schedule.begin()
-        maker = Maker(self.dataset, self._collate_fn)
+        maker = Maker(self.dataset, self._collate_fn, jobs.even and jobs.place.shards > 1)
         engine = Engine(maker, jobs, self.num_workers, self._context, self._allowance)
         self._engines.add(engine)
-        return self._pass(engine, len(jobs))
+        return self._pass(engine, jobs)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, counted from 0. Example: ``loader.set_epoch(3)``."""
-        self._schedule.epoch = _integer("epoch", epoch, 0)
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(epoch)  # type: ignore[union-attr]
+        self._schedule.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch delivered, as a small dict that JSON can hold.
+
+        Its ``"epoch"`` is the one that the next batch belongs to.
+
+        Example: ``torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, path)``.
+        """
+        return self._schedule.save()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`, with the same samples and augmentation.
+
+        Example: ``loader.load_state_dict(torch.load(path)["loader"])``.
+        """
+        self._schedule.load(state)
 
     def close(self) -> None:
         """Stop the workers and free the prefetch memory. Iterating starts them again.
@@ -116,7 +163,7 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Loader of {self.dataset!r}: {len(self):,} batches of {self.batch_size}>"
+        return f"<Loader of {self.dataset!r}: batch_size={self.batch_size}>"
 
     def _fit(self) -> None:
         """Obey a new budget now, rather than at the next batch."""
@@ -125,8 +172,8 @@ class Loader:
             if engine.overdrawn:
                 engine.stop()
 
-    def _pass(self, engine: Engine, batches: int) -> Iterator[Any]:
-        last = time.perf_counter()
+    def _pass(self, engine: Engine, jobs: Pass) -> Iterator[Any]:
+        last, batches = time.perf_counter(), len(jobs)
         bar = bars.bar("Loading", batches, "batches") if self._progress else None
         try:
             for _ in range(batches):
@@ -141,6 +188,7 @@ class Loader:
                 last = now
                 if bar is not None:
                     bar.update()
+                jobs.delivered += 1
                 if count:
                     yield batch.pop()
             self._report_skips()
@@ -165,9 +213,3 @@ class Loader:
 def _stop(engines: registry.Roll) -> None:
     for engine in engines:
         engine.stop()
-
-
-def _integer(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
-    return int(value)

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from streamkit.loading.buffers import Buffers
-from streamkit.loading.schedule import Job
+from streamkit.loading.schedule import Job, Pass
 from streamkit.memory import pressure, registry
 from streamkit.memory.ledger import PREFETCH, ledger
 
@@ -107,7 +107,7 @@ class Crew:
         self,
         makers: Sequence[Callable[[Job], Ready]],
         fetch: Callable[[Job], list[Future[None]]],
-        jobs: Sequence[Job],
+        jobs: Pass,
         first: int,
     ) -> None:
         self._fetch = fetch

@@ -1,10 +1,15 @@
-"""Which samples make up which batch of which epoch."""
+"""Which samples make up which batch of which epoch, on which rank."""
 
+import numbers
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamkit.datasets.randomness import mix
+from streamkit.loading import orders, ranks, state
+from streamkit.loading.facts import Facts
 
 
 class Job(NamedTuple):
@@ -14,31 +19,202 @@ class Job(NamedTuple):
     seeds: np.ndarray
 
 
+class Pass:
+    """One rank's batches of one epoch. All ranks cut `order` at `bounds`, and take turns."""
+
+    def __init__(
+        self,
+        seed: int,
+        epoch: int,
+        order: np.ndarray,
+        bounds: np.ndarray,
+        place: ranks.Place,
+        even: bool,
+    ) -> None:
+        self.epoch, self.order, self.place = epoch, order, place
+        self._bounds, self._batches = bounds, len(bounds) - 1
+        self._base = mix(mix(np.array([seed], np.uint64)) + np.uint64(epoch))
+        self.delivered = 0
+        self.even = even  # whether a short last step is filled up with repeats
+
+    def __len__(self) -> int:
+        return len(range(0 if self.even else self.place.rank, self._batches, self.place.shards))
+
+    def __getitem__(self, step: int) -> Job:
+        start, stop = self.span(step)
+        indices, positions = self.order[start:stop], np.arange(start, stop, dtype=np.uint64)
+        return Job(indices, mix(mix(self._base + indices.astype(np.uint64)) + positions))
+
+    def span(self, step: int) -> list[int]:
+        at = (step * self.place.shards + self.place.rank) % self._batches
+        return list(self._bounds[at : at + 2].tolist())
+
+    @property
+    def position(self) -> int:
+        """How many samples of `order` all ranks together have been given."""
+        if self.delivered >= len(self):
+            return len(self.order)
+        return int(self._bounds[self.delivered * self.place.shards])
+
+
 class Schedule:
     """The batches of each epoch, which follow from the seed and the epoch alone."""
 
     def __init__(
-        self, count: int, batch_size: int, shuffle: bool, seed: int, drop_last: bool, sampler: Any
+        self,
+        dataset: Any,
+        order: str,
+        *,
+        seed: int,
+        batch_size: int | None,
+        max_length: float | None,
+        drop_last: bool,
+        lengths: Any,
+        partition_epoch: int,
+        shard: bool,
+        even_batches: bool,
+        sampler: Any = None,
     ) -> None:
-        self._count, self._batch_size, self._shuffle = count, batch_size, shuffle
-        self._seed, self._drop_last, self._sampler = seed % 2**64, drop_last, sampler
-        self.epoch = 0
+        self._order = orders.Order.parse(order)
+        if max_length is not None and not (isinstance(max_length, numbers.Real) and max_length > 0):
+            raise ValueError(f"max_length must be a positive number, not {max_length!r}.")
+        if not isinstance(seed, numbers.Integral):
+            raise ValueError(f"seed must be an integer, not {seed!r}.")
+        measures = self._order.needs_lengths or max_length is not None
+        if lengths is not None and not measures:
+            raise ValueError(f"lengths= has no effect on order={order!r} without max_length=.")
+        self._size = None if batch_size is None else integer("batch_size", batch_size, 1)
+        self._parts = integer("partition_epoch", partition_epoch, 1)
+        self._seed, self._max_length, self._drop_last = int(seed) % 2**64, max_length, drop_last
+        self._shard, self._even, self._sampler = shard and sampler is None, even_batches, sampler
+        self._facts = Facts(dataset)
+        self._lengths = self._facts.lengths(lengths) if measures else None
+        if self._order.name == "bucketed" and self._lengths is not None:
+            self._lengths = orders.bucket_ceilings(self._lengths)
+        self._classes = self._facts.classes() if self._order.name == "balanced" else None
+        self.epoch = self._start = 0  # where the next pass begins
+        self._latest: Pass | None = None
+        self._agreed = False
+        self._counted: tuple[Any, int] = None, 0
+        self._sampler_epoch = 0
 
     def __len__(self) -> int:
-        count = self._count if self._sampler is None else len(self._sampler)
-        return count // self._batch_size if self._drop_last else -(-count // self._batch_size)
+        """The batches in the whole of the epoch under way, or else of the next."""
+        if self._sampler is not None and self._max_length is None:
+            whole, rest = divmod(len(self._sampler), self._size or 1)
+            return whole + bool(rest and not self._drop_last)
+        if self._sampler is not None:
+            raise TypeError("With sampler= and max_length=, the number of batches is not known.")
+        place = self._place()
+        if self._max_length is not None and not self._agreed:
+            self._agree(place)  # the count depends on the seed
+        key = self._seed, self._where(roll_over=True)[0], place
+        if self._counted[0] != key:
+            self._counted = key, len(self._plan(key[1], 0, place))
+        return self._counted[1]
 
-    def begin(self) -> list[Job]:
-        """Start the next epoch."""
-        epoch, self.epoch = self.epoch, self.epoch + 1
-        words = [self._seed & 0xFFFFFFFF, self._seed >> 32, epoch]
-        random = np.random.RandomState(words)
+    def set_epoch(self, epoch: int) -> None:
+        """Frameworks set the epoch again after loading a state, which must keep its place."""
+        if integer("epoch", epoch, 0) != self.epoch:
+            self.epoch, self._start = int(epoch), 0
+        self._latest = None
+
+    def begin(self) -> Pass:
+        """Start the next epoch, or the rest of the one that was loaded."""
+        self._agree(place := self._place())
+        self._lead_sampler()
+        self._latest = self._plan(self.epoch, self._start, place)
+        self.epoch, self._start = self.epoch + 1, 0
+        return self._latest
+
+    def save(self, roll_over: bool = True) -> dict[str, Any]:
+        """With `roll_over`, the end of an epoch is the start of the next."""
+        return state.write(self._identity, state.Mark(self._seed, *self._where(roll_over)))
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        self._seed, self.epoch, self._start = state.read(self._identity, saved)
+        self._latest = None
+
+    def _where(self, roll_over: bool) -> tuple[int, int]:
+        latest = self._latest
+        if latest is None or (roll_over and latest.delivered >= len(latest)):
+            return self.epoch, self._start
+        return latest.epoch, latest.position
+
+    @cached_property
+    def _identity(self) -> state.Identity:
+        # Only buckets make the order of samples depend on the size of a batch.
+        sizes = (self._size, self._max_length) if self._order.name == "bucketed" else ()
+        order = "sampler" if self._sampler is not None else self._order
+        lengths = self._lengths if self._order.needs_lengths else None
+        return state.identify(self._facts, order, self._parts, sizes, lengths)
+
+    def _place(self) -> ranks.Place:
+        return ranks.place() if self._shard else ranks.Place()
+
+    def _agree(self, place: ranks.Place) -> None:
+        """Take rank 0's seed and place. A fixed order needs no talk, so it can never hang."""
+        if place.agrees and self._order.is_random:
+            found = ranks.gather((self._identity, self._seed, self.epoch, self._start))
+            if any(other[0] != self._identity for other in found):
+                raise ValueError(
+                    "The ranks have different datasets or orders. Give all the same, or pass "
+                    "shard=False if each has its own part already."
+                )
+            _, self._seed, self.epoch, self._start = found[0]
+            self._agreed = True
+
+    def _lead_sampler(self) -> None:
+        """Keep a user's sampler in our epoch, unless they have moved it themselves."""
+        if hasattr(self._sampler, "set_epoch"):
+            if (theirs := getattr(self._sampler, "epoch", 0)) not in (self._sampler_epoch, None):
+                self.set_epoch(theirs)
+            self._sampler.set_epoch(self.epoch)
+
+    def _plan(self, epoch: int, start: int, place: ranks.Place) -> Pass:
+        order, whole = self._batches(epoch)
+        drop = self._drop_last and self._even
+        bounds = ranks.steps(whole, place.shards, drop) if self._even else whole
+        if len(at := np.flatnonzero(bounds[:: place.shards] == start)):
+            bounds = bounds[at[0] * place.shards :]
+        else:  # the state is from another number of ranks, or another size of batch
+            bounds = np.append(start, whole[whole > start])
+            if self._max_length is None and self._order.name != "bucketed":
+                bounds = start + self._cut(order[start:])
+            bounds = ranks.steps(bounds, place.shards, drop) if self._even else bounds
+        return Pass(self._seed, epoch, order, bounds, place, self._even)
+
+    def _batches(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The samples of one epoch in order, and the bounds of their batches."""
+        cycle, part = divmod(epoch, self._parts)
+        random = orders.generator(self._seed, cycle)
         if self._sampler is not None:
             order = np.fromiter(self._sampler, np.int64)
-        else:
-            order = random.permutation(self._count) if self._shuffle else np.arange(self._count)
-        base = mix(mix(np.array([self._seed], np.uint64)) + np.uint64(epoch))
-        seeds = mix(mix(base + order.astype(np.uint64)) + np.arange(len(order), dtype=np.uint64))
-        size = self._batch_size
-        stop = len(order) - len(order) % size if self._drop_last else len(order)
-        return [Job(order[at : at + size], seeds[at : at + size]) for at in range(0, stop, size)]
+            self._sampler_epoch = getattr(self._sampler, "epoch", 0)
+            return order, self._cut(order)
+        values = self._lengths if self._classes is None else self._classes
+        order = self._order.arrange(
+            np.empty(self._facts.count) if values is None else values, random
+        )
+        if self._order.name != "bucketed":
+            order = np.array_split(order, self._parts)[part]
+            return order, self._cut(order)
+        if self._drop_last and self._max_length is None:  # or the longest would never come
+            spare = random.permutation(len(order))[: len(order) % (self._size or 1)]
+            order = np.delete(order, spare)
+        bounds = self._cut(order)
+        picked = np.array_split(random.permutation(len(bounds) - 1), self._parts)[part]
+        batches = [order[bounds[at] : bounds[at + 1]] for at in picked]
+        return np.concatenate([order[:0], *batches]), np.cumsum([0, *map(len, batches)])
+
+    def _cut(self, order: np.ndarray) -> np.ndarray:
+        if self._drop_last and self._max_length is None:
+            order = order[: len(order) - len(order) % (self._size or 1)]
+        lengths = order if self._lengths is None else self._lengths[order]
+        return orders.cut(lengths, self._size, self._max_length)
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)

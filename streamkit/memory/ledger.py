@@ -93,7 +93,8 @@ class Ledger:
     def read_settings(self, disk_budget: Callable[[], int], force: bool = False) -> None:
         """Publish this process's settings. A worker's own do not count unless it insists."""
         if force or self.is_ours:
-            self._header[_BUDGET] = settings.size("memory", system.ram().limit, DEFAULT_MEMORY)
+            machine = settings.size("memory", system.ram().limit, DEFAULT_MEMORY)
+            self._header[_BUDGET] = machine // settings.ranks()
             self._header[_DISK] = disk_budget()
 
     @classmethod

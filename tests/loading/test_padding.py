@@ -1,0 +1,42 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
+from torchvision import tv_tensors
+
+import streamkit as sk
+
+
+def test_tuples_and_bare_arrays():
+    waves, labels, lengths = sk.pad_collate([(np.ones((2, 3)), 7), (np.ones((1, 3)), 8)])
+    assert waves.sum(2).tolist() == [[3, 3], [3, 0]]
+    assert (labels.tolist(), lengths.tolist()) == ([7, 8], [2, 1])
+    padded, lengths = sk.pad_collate([torch.tensor([1]), torch.tensor([2.5, 3])], value=-1)
+    assert (padded.tolist(), lengths.tolist()) == ([[1, -1], [2.5, 3]], [1, 2])
+
+
+def test_audio_is_padded_in_time_and_text_stays_text():
+    clips = [{"x": torch.ones(2, n), "x_rate": 8, "text": "a" * n, "ids": [0] * n} for n in (3, 5)]
+    batch = sk.pad_collate(clips)
+    assert batch["x"].shape == (2, 2, 5) and batch["x_lengths"].tolist() == [3, 5]
+    assert batch["text"] == ["aaa", "aaaaa"] and batch["ids"] == [[0] * 3, [0] * 5]
+    with pytest.raises(ValueError, match="mixes audio rates"):
+        sk.pad_collate([clips[0], clips[1] | {"x_rate": 16}])
+
+
+def test_images_and_masks_keep_their_sizes():
+    pairs = [
+        {"image": tv_tensors.Image(torch.ones(3, *s)), "mask": tv_tensors.Mask(torch.ones(s))}
+        for s in ((2, 3), (3, 1))
+    ]
+    batch = functools.partial(sk.pad_collate, value={"mask": 255})(pairs)
+    assert batch["mask_lengths"].tolist() == [[2, 3], [3, 1]]
+    assert batch["mask"][1, 0].tolist() == [1, 255, 255] and batch["image"].sum() == 27
+
+
+def test_another_axis_is_never_guessed():
+    spectra = [{"mel": torch.ones(4, n)} for n in (2, 3)]
+    with pytest.raises(ValueError, match=r"\(4, 2\) and \(4, 3\).*axis="):
+        sk.pad_collate(spectra)
+    assert sk.pad_collate(spectra, axis={"mel": -1})["mel_lengths"].tolist() == [2, 3]

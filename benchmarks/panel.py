@@ -15,7 +15,7 @@ from torchvision import transforms as T
 from streamkit.widgets.panel import Panel
 
 sk.configure(home=work)
-data = sk.ImageDataset(archive, T.Compose([T.Resize(64), T.CenterCrop(64), T.ToTensor()]))
+data = sk.ImageDataset(archive, T.Compose([T.Resize(128), T.CenterCrop(128), T.ToTensor()]))
 loader = sk.Loader(data, 64, shuffle=True)
 list(loader)
 spent, refresh = [], Panel.refresh
@@ -32,7 +32,7 @@ def rate():
     return count / (time.perf_counter() - start)
 
 Panel.refresh, ratios = timed, []
-for turn in range(20):  # closed, open, open, closed: a steady drift cancels out
+for turn in range(30):  # closed, open, open, closed: a steady drift cancels out
     closed = rate()
     panel = sk.monitor()
     opened = rate() + rate()

@@ -11,7 +11,7 @@ from PIL import Image
 
 from streamkit.datasets import steps
 
-_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 
 def direct(step: Any) -> Callable[[Image.Image], Any]:
@@ -19,11 +19,14 @@ def direct(step: Any) -> Callable[[Image.Image], Any]:
     if steps.kind(step) == "CenterCrop":
         return functools.partial(_center_crop, step, int(step.size[0]), int(step.size[1]))
     if steps.kind(step) == "Resize" and step.max_size is None:
-        name = getattr(step.interpolation, "value", step.interpolation)
         size = (step.size,) if isinstance(step.size, int) else tuple(step.size)
-        if name in _FILTERS:
-            return functools.partial(_resize, size, _FILTERS[name])
+        if (name := filter_of(step)) in FILTERS:
+            return functools.partial(_resize, size, FILTERS[name])
     return step
+
+
+def filter_of(step: Any) -> str:
+    return str(getattr(step.interpolation, "value", step.interpolation))
 
 
 def _resize(size: tuple[int, ...], resample: Image.Resampling, image: Image.Image) -> Image.Image:

@@ -1,19 +1,30 @@
 """Decoded images with their deterministic steps applied, from the cache or made for it."""
 
+import contextlib
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torchvision
 
 from streamkit.datasets.plan import Plan
-from streamkit.decode.image import DECODERS, ImageOptions, decode_deep, decode_image
+from streamkit.decode.image import (
+    DECODERS,
+    ImageOptions,
+    decode_deep,
+    decode_image,
+    decode_square,
+    decode_squares,
+)
+from streamkit.errors import SampleError
 from streamkit.memory.cache import Cache, Cap, Spec, open_cache
 from streamkit.memory.store import Entry
 from streamkit.sources.source import Source
 
 # New entries are stored together, to take the lock less often.
 _FLUSH_BYTES = 1 << 20
+_TOGETHER, _SMALL = 16, 48 << 10
 _SIDE_BITS = 28
 
 
@@ -28,6 +39,7 @@ class Heads:
         key = f"image {versions} {source._identity} {options} {plan.key}"
         spec = Spec(key, len(source), source._location, cap)
         self.cache: Cache | None = open_cache(spec) if cached else None
+        self._alike = 4  # falls to 0 if decoding files together keeps failing
 
     def in_place(self, slots: np.ndarray) -> "CachedPixels | None":
         """A whole batch straight from RAM, if it is all there and of one size."""
@@ -52,6 +64,7 @@ class Heads:
         on_disk = cache is not None and cache.has_disk()
         if cache:
             cache.touch(len(slots))
+        squares: dict[int, np.ndarray] = {}
         for position, slot in enumerate(slots, 1):
             result: np.ndarray | Exception
             if found := cache and cache.get(slot, on_disk):
@@ -59,7 +72,9 @@ class Heads:
             else:
                 start = time.perf_counter()
                 try:
-                    result = self.make(slot, partner, count)
+                    if position % _TOGETHER == 1:
+                        squares = self._squares(slots[position - 1 : position - 1 + _TOGETHER])
+                    result = self.make(slot, partner, count, squares.pop(slot, None))
                     fresh.append(_entry(slot, result))
                     size, seconds = size + result.nbytes, seconds + time.perf_counter() - start
                 except Exception as error:
@@ -70,16 +85,33 @@ class Heads:
                 fresh, size, seconds = [], 0, 0.0
             yield result, bool(found)
 
-    def make(self, slot: int, partner: "Heads | None" = None, count: int = 0) -> np.ndarray:
-        data = self.source._read_at(slot)
-        if self.options.keep_depth:
-            return decode_deep(data, self.source._describe(slot), self.options).view(np.uint8)
-        image = decode_image(data, self.source._describe(slot), self.options)
+    def make(
+        self, slot: int, partner: "Heads | None" = None, count: int = 0, image: Any = None
+    ) -> np.ndarray:
+        if image is None:
+            data, name = self.source._read_at(slot), self.source._describe(slot)
+            if self.options.keep_depth:
+                return decode_deep(data, name, self.options).view(np.uint8)
+            image = (decode_square if self.options.size else decode_image)(data, name, self.options)
         planes = self.plan.run_head(image)
         other = partner.cache if partner and partner.cache is not self.cache else None
         if partner and other and other.wants(slot, planes.nbytes, count):
             other.put([_entry(slot, partner.plan.run_head(image))], seconds=0)
         return planes
+
+    def _squares(self, slots: list[int]) -> dict[int, np.ndarray]:
+        """Decode small JPEGs together: each call that lets go of the GIL costs a tenth of one."""
+        if not self.options.size or not self._alike or self.source._sizes[slots].max() > _SMALL:
+            return {}
+        if self.cache:
+            slots = [
+                s for s, has in zip(slots, self.cache.has(np.array(slots)), strict=True) if not has
+            ]
+        squares = None
+        with contextlib.suppress(SampleError):  # one at a time, the right file gets the blame
+            squares = decode_squares([self.source._read_at(s) for s in slots], "", self.options)
+        self._alike = self._alike + 1 if squares is not None else self._alike // 2
+        return {} if squares is None else dict(zip(slots, squares, strict=True))
 
 
 class CachedPixels:
@@ -98,10 +130,18 @@ class CachedPixels:
         self._window, self._rows = window, rows
         self.shape = (len(slots), *_shape(tag))
 
+    def peek(self) -> list[np.ndarray]:
+        """The cache's own memory, read-only. What is made from it counts only if `intact` after."""
+        return [self._window[row].reshape(self.shape[1:]) for row in self._rows.tolist()]
+
+    @property
+    def intact(self) -> bool:
+        cache = self._heads.cache
+        return cache is not None and cache.ram.generation == self._generation
+
     def __getitem__(self, rows: slice) -> np.ndarray:
-        assert self._heads.cache is not None
         copied = self._window[self._rows[rows]]
-        if self._heads.cache.ram.generation == self._generation:
+        if self.intact:
             return copied.reshape(-1, *self.shape[1:])
         # A release got there first, and the copy may be zeros.
         again = []

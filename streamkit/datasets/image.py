@@ -15,9 +15,10 @@ from streamkit.datasets import layout, steps, table
 from streamkit.datasets.base import BaseDataset
 from streamkit.datasets.heads import Heads
 from streamkit.datasets.labels import Catalog, Classes, encode
-from streamkit.datasets.plan import Plan, as_planes, run
-from streamkit.datasets.randomness import PrivateDraws, seed_globals, uniforms
-from streamkit.datasets.tail import PixelBatch, Pixels, Tail
+from streamkit.datasets.pixel_batches import pixel_batch
+from streamkit.datasets.plan import Plan, run
+from streamkit.datasets.randomness import PrivateDraws, seed_globals
+from streamkit.datasets.tail import PixelBatch
 from streamkit.decode.image import ImageOptions, decode_image
 from streamkit.errors import LabelError
 from streamkit.sources import locate
@@ -108,9 +109,7 @@ class ImageDataset(BaseDataset):
         return Compose([]) if self._options.keep_depth else PILToTensor()
 
     def _set_transform(self, transform: Any) -> None:
-        plan = Plan(
-            self._default_transform() if transform is None else transform, self._options.keep_depth
-        )
+        plan = Plan(self._default_transform() if transform is None else transform, self._options)
         self._heads = Heads(self._source, self._options, plan, self._cached, self._cap)
         self._transform, self._cache = transform, self._heads.cache
         self._partner: Heads | None = None
@@ -183,7 +182,7 @@ class ImageDataset(BaseDataset):
         rows = self._rows[self._positions(indices)]
         # With draws elsewhere too, only running as written keeps them in torchvision's order.
         if len(rows) and not (plan.middle or self._user_code() or self._is_overridden()):
-            batch = self._pixel_batch(rows, None)
+            batch = pixel_batch(self, rows, None)
             if isinstance(batch, PixelBatch):
                 images = torch.from_numpy(batch.tail.apply(batch.pixels, batch.flips, np.empty))
                 wrap: Any = tv_tensors.Image if batch.tail.form == "image" else lambda x: x
@@ -192,62 +191,12 @@ class ImageDataset(BaseDataset):
                 return list(batch.values())
         return super().__getitems__(indices)
 
-    def _pixel_batch(
-        self, rows: np.ndarray, seeds: np.ndarray | None
-    ) -> PixelBatch | dict[int, Any]:
-        """A batch for the tail if its images are alike, and otherwise what `_samples` gives."""
-        heads = self._heads
-        plan = heads.plan
-        if not plan.middle and self.target_transform is None:
-            cached = heads.in_place(self._members[rows])
-            if cached and (tail := plan.batch_tail(plan.form, cached.shape[1])):
-                self._tally.count(len(rows), 0)
-                return self._for_tail(cached, tail, rows, seeds, None)
-        each = [None] * len(rows) if seeds is None else seeds.tolist()
-        images: dict[int, Any] = {}
-        labels = {}
-        for position, planes in self._planes(heads, rows.tolist()):
-            if not plan.middle and self.target_transform is None:
-                images[position], labels[position] = planes, self._target(rows[position])
-                continue
-            try:
-                with self._drawing(plan, each[position], plan.draws_in_middle):
-                    image = run(plan.middle, plan.restore(planes)) if plan.middle else planes
-                    labels[position] = self._label(rows[position])
-                images[position] = image
-            except Exception as error:
-                self._fail(rows[position], error)
-        kept = list(images)
-        if stacked := _stack(plan, list(images.values())):
-            seeds = None if seeds is None else seeds[kept]
-            return self._for_tail(*stacked, rows[kept], seeds, list(labels.values()))
-        for position in kept:
-            seed = each[position]
-            try:
-                image = images[position] if plan.middle else plan.restore(images[position])
-                with self._drawing(plan, None if seed is None else seed ^ 0x5EED):
-                    images[position] = run(plan.tail, image), labels[position]
-            except Exception as error:
-                self._fail(rows[position], error)
-        return images
+    def _is_in_ram(self, rows: np.ndarray) -> bool:
+        cache = None if self._heads.plan.middle else self._cache
+        return cache is not None and bool(cache.ram.has(self._members[rows]).all())
 
-    def _for_tail(
-        self,
-        pixels: Pixels,
-        tail: Tail,
-        rows: np.ndarray,
-        seeds: np.ndarray | None,
-        labels: list[Any] | None,
-    ) -> PixelBatch:
-        flips = None
-        if count := len(tail.flips):
-            draws = (
-                torch.rand(len(rows), count).numpy() if seeds is None else uniforms(seeds, count)
-            )
-            flips = tail.choose_flips(draws)
-        if seeds is not None and self.target_transform is None:
-            return PixelBatch(pixels, tail, flips, self._batch_targets(rows), collated=True)
-        return PixelBatch(pixels, tail, flips, labels or [self._target(row) for row in rows])
+    def _pixel_batch(self, rows: np.ndarray, seeds: np.ndarray, threads: int) -> Any:
+        return pixel_batch(self, rows, seeds, threads)
 
     def _planes(self, heads: Heads, rows: list[int]) -> Iterator[tuple[int, np.ndarray]]:
         """The head's result for each row that is not skipped, one at a time: they can be large."""
@@ -271,16 +220,6 @@ class ImageDataset(BaseDataset):
         elif seed is not None and draws:
             return PrivateDraws(seed)
         return contextlib.nullcontext()
-
-
-def _stack(plan: Plan, images: list[Any]) -> tuple[np.ndarray, Tail] | None:
-    """The middle's results as one array, with their tail, if all are 8-bit and alike."""
-    held = [as_planes(image) if plan.middle else (image, plan.form) for image in images]
-    kinds = {item and (item[0].shape, item[1]) for item in held}
-    if len(kinds) != 1 or (kind := kinds.pop()) is None:
-        return None
-    tail = plan.batch_tail(kind[1], kind[0][0])
-    return (np.stack([item[0] for item in held if item]), tail) if tail else None
 
 
 def _label(

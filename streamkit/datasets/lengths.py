@@ -65,7 +65,7 @@ def _file_sizes(dataset: "BaseDataset") -> np.ndarray:
     if not (files := dataset._files()):
         raise LabelError(f"{dataset._name} has no files to measure. Pass lengths= an array.")
     picked = [(source, members[dataset._rows]) for source, members in files]
-    return np.sum([source._sizes[at] * (at >= 0) for source, at in picked], 0, np.float64)
+    return np.array([source._sizes[at] * (at >= 0) for source, at in picked], float).sum(0)
 
 
 def _from_headers(

@@ -12,18 +12,19 @@ from torchvision import tv_tensors
 from torchvision.transforms.v2 import Identity
 
 from streamkit.datasets import steps
+from streamkit.datasets.crops import Crop
 from streamkit.datasets.direct import direct
 from streamkit.datasets.tail import Form, Tail, compile_tail, form_after
-from streamkit.decode.image import from_planes, to_planes
+from streamkit.decode.image import ImageOptions, from_planes, to_planes
 
 
 class Plan:
     """The three parts of one transform. Running them in order equals running it as written.
 
-    With `deep`, images are floats, cached as their bytes, and every step is in the middle.
+    With ``keep_depth``, images are floats, cached as their bytes, and every step is in the middle.
     """
 
-    def __init__(self, transform: Any, deep: bool = False) -> None:
+    def __init__(self, transform: Any, options: ImageOptions) -> None:
         written = steps.flatten(transform)
         for step in written:
             if not callable(step):
@@ -38,7 +39,9 @@ class Plan:
             (
                 step,
                 steps.arguments(step)
-                if steps.is_cacheable(step) or steps.is_batchable(step)
+                if steps.is_cacheable(step)
+                or steps.is_batchable(step)
+                or steps.kind(step) in steps.CROPS
                 else {},
             )
             for step in written
@@ -48,9 +51,9 @@ class Plan:
             head.pop()  # so that pipelines that differ only in these share a cache
         rest = written[len(head) :]
         split = len(rest) - len(list(itertools.takewhile(steps.is_batchable, reversed(rest))))
-        if deep:
+        if options.keep_depth:
             head, rest, split = [], [Identity(), *written], len(written) + 1
-        self._deep = deep
+        self._deep = options.keep_depth
         # Copied, so that editing a step cannot put other pixels under this plan's key.
         self.head, self.middle, self.tail = copy.deepcopy(head), rest[:split], rest[split:]
         self.key = repr([steps.signature(step) for step in head])
@@ -61,6 +64,7 @@ class Plan:
         for step in self.head:
             self._head_calls.append(direct(step) if self.form == "pil" else step)
             self.form = form_after(step, self.form)
+        self.crop = Crop.of(self.middle, self.form, approximate=bool(options.size))
         self._tails: dict[tuple[Form, int], Tail | None] = {}
 
     def is_current(self) -> bool:
@@ -71,21 +75,26 @@ class Plan:
             for step, (old, settings) in zip(now, self._written, strict=True)
         )
 
-    def run_head(self, image: Image.Image) -> np.ndarray:
+    def run_head(self, image: Image.Image | np.ndarray) -> np.ndarray:
+        """From an image, or its planes, to planes."""
+        if isinstance(image, np.ndarray):
+            if not self.head:
+                return image
+            image = from_planes(image)
         for step in self._head_calls:
             image = step(image)
         planes = as_planes(image)
         assert planes is not None
         return planes[0]
 
-    def restore(self, planes: np.ndarray) -> Any:
-        """What the head gave, from its planes, in memory that later steps may overwrite."""
-        if self._deep:
+    def restore(self, planes: np.ndarray, form: Form | None = None) -> Any:
+        """An image in `form`, or as the head gave it, in memory that later steps may overwrite."""
+        if self._deep and form is None:
             return torch.from_numpy(planes.view(np.float32).copy())
-        if self.form == "pil":
-            return from_planes(planes)
+        if (form := form or self.form) == "pil":
+            return from_planes(np.ascontiguousarray(planes))
         tensor = torch.from_numpy(planes.copy())
-        return tv_tensors.Image(tensor) if self.form == "image" else tensor
+        return tv_tensors.Image(tensor) if form == "image" else tensor
 
     def batch_tail(self, form: Form, channels: int) -> Tail | None:
         if (form, channels) not in self._tails:

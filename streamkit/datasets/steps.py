@@ -12,6 +12,7 @@ import torch
 # These change an image's type and none of its values.
 CONVERSIONS = {"PILToTensor", "ToImage", "ToPureTensor"}
 FLIPS = {"RandomHorizontalFlip", "RandomVerticalFlip"}
+CROPS = {"RandomCrop", "RandomResizedCrop"}
 BATCHABLE = CONVERSIONS | FLIPS | {"ToTensor", "ToDtype", "ConvertImageDtype", "Normalize"}
 
 _CACHEABLE = CONVERSIONS | {"Resize", "CenterCrop", "Pad", "Grayscale", "RGB", "Identity"}

@@ -160,8 +160,8 @@ class StreamDataset(PreparedDataset):
             described = name, self._kinds[name], self._options(field), self._from[name]._identity
             digest.update(ascii(described).encode() + self._members[name].tobytes())
         catalog, bounds = self._grouped or (self._catalog, np.zeros(0))
-        arrays = {**catalog.columns, 0: catalog.keys, 1: self._catalog.targets, 2: bounds}
-        for label, values in arrays.items():
+        own: list[Any] = [catalog.keys, self._catalog.targets, bounds]
+        for label, values in [*catalog.columns.items(), *enumerate(own)]:
             flat = (
                 values.tobytes() if isinstance(values, np.ndarray) else ascii(list(values)).encode()
             )

@@ -1,6 +1,8 @@
 """Targets from a table's columns."""
 
 import re
+import unicodedata
+import warnings
 
 import numpy as np
 
@@ -31,9 +33,10 @@ def encode_columns(
         return np.stack(stack, axis=1).astype(np.float32), list(columns)
     ((name, cells),) = columns.items()
     where = f"Column {name!r} of {where}"
+    spellings = {_plain(name): name for name in given or ()}
+    cells = [spellings.get(plain := _plain(cell), plain) for cell in cells]
     if kind == "tags":
         return _multi_hot(cells, given, where)
-    cells = [cell.replace("\xa0", " ") for cell in cells]  # or one name makes two classes
     distinct = set(cells)
     if given and distinct <= set(given):
         return number_classes(cells, given, where)
@@ -55,7 +58,27 @@ def encode_columns(
             f"{where} looks like numbers, but has {examples(odd, 3)}. Write them plainly, as in "
             f'1234.5, or pass target="class:{name}" if they are classes.'
         )
+    if not kind and not given:
+        _warn_of_near_twins(distinct, where)
     return number_classes(cells, given, where)
+
+
+def _plain(label: str) -> str:
+    """One spelling for names that look the same, which would otherwise make two classes."""
+    return label if label.isascii() else unicodedata.normalize("NFC", label).replace("\xa0", " ")
+
+
+def _warn_of_near_twins(labels: set[str], where: str) -> None:
+    seen: dict[str, str] = {}
+    for label in sorted(labels):
+        loose = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if len(loose) > 1 and (twin := seen.setdefault(loose, label)) != label:  # a and A differ
+            warnings.warn(
+                f"{where} has both {twin!r} and {label!r}, which become two classes. Correct the "
+                "table, or pass classes= if that is meant.",
+                stacklevel=6,
+            )
+            return
 
 
 def _measure(cells: list[str], name: str, separator: str, where: str) -> np.ndarray:

@@ -9,13 +9,17 @@ import numpy as np
 import torch
 
 from streamkit.datasets import steps
+from streamkit.datasets.spread import spread
 
 # How an image is held: by Pillow, as a plain tensor, or as torchvision's tensor subclass.
 Form = Literal["pil", "tensor", "image"]
 Allocate = Callable[[tuple[int, ...], Any], np.ndarray]
 
-# Values converted at a time: as floats they stay in a core's own cache between passes.
-_CHUNK = 200_000
+# Values converted at a time: few enough to stay in the processor's cache between passes, and enough
+# that threads seldom meet at the GIL.
+_CHUNK = 800_000
+# Images of this many values are converted one by one, which saves stacking them.
+_LARGE = 50_000
 
 
 class Pixels(Protocol):
@@ -27,14 +31,23 @@ class Pixels(Protocol):
     def __getitem__(self, rows: slice, /) -> np.ndarray: ...
 
 
+class Separate:
+    """Images of one shape and any strides, which are stacked only when a slice is asked for."""
+
+    def __init__(self, images: list[np.ndarray]) -> None:
+        self.images, self.shape = images, (len(images), *images[0].shape)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return np.array(self.images[rows], order="C")
+
+
 @dataclass
 class Tail:
-    """Flips, then ``pixels * scale + shift`` for each channel unless `scale` is None."""
+    """Flips, then with any `factors` a conversion to float: times the first, plus the second."""
 
     form: Form
     flips: list[tuple[bool, float]] = field(default_factory=list)  # (is vertical, probability)
-    scale: np.ndarray | None = None
-    shift: np.ndarray | None = None
+    factors: list[torch.Tensor] = field(default_factory=list)  # one value for each channel
 
     def choose_flips(self, draws: np.ndarray) -> np.ndarray:
         """From one draw for each flip step: whether each image is mirrored, and upended."""
@@ -43,19 +56,44 @@ class Tail:
             chosen[:, int(vertical)] ^= draws[:, column] < probability
         return chosen
 
-    def apply(self, pixels: Pixels, flips: np.ndarray | None, allocate: Allocate) -> np.ndarray:
+    def apply(
+        self, pixels: Pixels, flips: np.ndarray | None, allocate: Allocate, threads: int = 1
+    ) -> np.ndarray:
         count, *shape = pixels.shape
-        out = allocate(pixels.shape, np.uint8 if self.scale is None else np.float32)
+        out = allocate(pixels.shape, np.float32 if self.factors else np.uint8)
         step = max(1, _CHUNK // math.prod(shape))
-        for start in range(0, count, step):
-            rows = slice(start, start + step)
-            chunk, target = pixels[rows], out[rows]
-            target[...] = chunk if flips is None else flip(chunk, flips[rows])
-            if self.scale is not None and self.shift is not None:
-                for channel, plane in enumerate(target.swapaxes(0, 1)):
-                    plane *= self.scale[channel]
-                    if self.shift[channel]:
-                        plane += self.shift[channel]
+
+        def convert(chunks: range) -> None:
+            # NumPy copies planes that are smaller than its buffer, which takes half as long again.
+            before = np.setbufsize(1024)
+            try:
+                for rows in (slice(at * step, (at + 1) * step) for at in chunks):
+                    _fill(target := out[rows], pixels, rows, flips)
+                    for operation, factor in zip((np.multiply, np.add), self.factors, strict=False):
+                        operation(target, factor.numpy(), out=target)
+            finally:
+                np.setbufsize(before)
+
+        spread(convert, -(-count // step), threads)
+        return out
+
+    def on_tensor(
+        self,
+        pixels: torch.Tensor,
+        flips: torch.Tensor | None,
+        factors: Sequence[torch.Tensor],
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`apply` in torch, with the same result. All arguments are on one device."""
+        if flips is not None:
+            for column in {int(vertical) for vertical, _ in self.flips}:
+                chosen = flips[:, column, None, None, None]
+                pixels = torch.where(chosen, pixels.flip(3 - column), pixels)
+        if not factors:
+            return pixels
+        out = pixels.float() if out is None else out.copy_(pixels)
+        for operation, factor in zip((out.mul_, out.add_), factors, strict=False):
+            operation(factor)
         return out
 
 
@@ -103,7 +141,8 @@ def compile_tail(tail: Sequence[Any], form: Form, channels: int) -> Tail | None:
     if scale is not None:
         if torch.get_default_dtype() is not torch.float32:
             return None
-        result.scale, result.shift = scale.astype(np.float32), shift.astype(np.float32)
+        needed = [scale, shift] if shift.any() else [scale]
+        result.factors = [torch.from_numpy(v.astype(np.float32).reshape(-1, 1, 1)) for v in needed]
     return None if result.form == "pil" else result
 
 
@@ -115,6 +154,15 @@ def form_after(step: Any, form: Form) -> Form:
     if form == "pil":
         return "tensor" if kind == "PILToTensor" else form
     return "tensor" if kind == "ToPureTensor" or not steps.is_v2(step) else form
+
+
+def _fill(target: np.ndarray, pixels: Pixels, rows: slice, flips: np.ndarray | None) -> None:
+    if not isinstance(pixels, Separate) or target[0].size < _LARGE:
+        target[...] = pixels[rows] if flips is None else flip(pixels[rows], flips[rows])
+        return
+    for at, image in enumerate(pixels.images[rows]):
+        mirrored, upended = (False, False) if flips is None else flips[rows][at]
+        target[at] = image[:, :: -1 if upended else 1, :: -1 if mirrored else 1]
 
 
 def flip(images: np.ndarray, flips: np.ndarray) -> np.ndarray:

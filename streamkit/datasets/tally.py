@@ -1,12 +1,16 @@
 """Counts that a dataset shares with its views and its workers."""
 
+import os
+import threading
 from dataclasses import dataclass
 
 import numpy as np
 
 from streamkit.memory.shared import SharedFile
 
-_HITS, _MISSES, _HEADER = range(3)
+# Hits and misses of the process that made the tally, then those of its workers.
+_HEADER = 4
+_counting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -26,16 +30,19 @@ class Tally:
 
     def __init__(self, rows: int) -> None:
         self._file = SharedFile.create(_HEADER + rows // 8 + 1)
+        self._owner = os.getpid()
 
     @property
     def stats(self) -> Stats:
-        return Stats(*self._file.numbers[:_HEADER].tolist())
+        return Stats(*self._file.numbers[:_HEADER].reshape(2, 2).sum(0).tolist())
 
     @property
     def skipped(self) -> np.ndarray:
         return self._file.numbers[_HEADER:].view(bool)
 
     def count(self, hits: int, misses: int) -> None:
-        with self._file.locked():
-            self._file.numbers[_HITS] += hits
-            self._file.numbers[_MISSES] += misses
+        # A file lock lets go of the GIL three times, which costs a thread more than a batch does.
+        own = os.getpid() == self._owner
+        with _counting if own else self._file.locked():
+            self._file.numbers[0 if own else 2] += hits
+            self._file.numbers[1 if own else 3] += misses

@@ -1,7 +1,7 @@
 """Images from bytes. The format is taken from the content, never from the name."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from PIL import Image
 
 from streamkit.decode import depth, jpeg
 from streamkit.decode.opening import blaming, check_pixels, open_image
+from streamkit.decode.resize import central_squares
 from streamkit.errors import LabelError
 from streamkit.memory.pressure import require
 
@@ -19,10 +20,12 @@ EXTENSIONS = (
 )
 
 # Part of cache keys. Raise the number when a file decodes to other values than before.
-DECODERS = (1, PIL.__version__)
+DECODERS = (2, PIL.__version__)
 
 # Pillow's four bytes, and the two copies made on the way to planes.
 _BYTES_PER_PIXEL = 10
+# Images of more pixels gain nothing from being resized together.
+_MOST_TOGETHER = 50_000
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -32,7 +35,10 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS = [_TURNS[tag] for tag in (5, 6, 7, 8)]
+# Whether each turn reverses the stored rows, and the stored columns.
+_MIRRORED: dict[Image.Transpose | None, tuple[bool, bool]] = {
+    turn: (tag in (3, 4, 6, 7), tag in (2, 3, 7, 8)) for tag, turn in _TURNS.items()
+}
 
 
 class ImageOptions(NamedTuple):
@@ -46,27 +52,48 @@ class ImageOptions(NamedTuple):
 
 def decode_image(data: bytes, name: str, options: ImageOptions) -> Image.Image:
     """An upright RGB image. With `options.size`, its central square at that size."""
+    if options.size:
+        return from_planes(decode_square(data, name, options))
     if size := jpeg.plain_size(data, options.exif):
-        check_pixels(size, name)
-        most = min(size) // options.size if options.size else 1
-        shrink = next(n for n in (8, 4, 2, 1) if n <= most or n == 1)
-        require(size[0] * size[1] * _BYTES_PER_PIXEL // shrink**2, name)
-        if plain := jpeg.decode_plain(data, size, shrink):
-            return _central_square(plain, *size, shrink, options.size) if options.size else plain
+        _make_room(size, 1, name)
+        if plain := jpeg.decode_plain(data, size):
+            return plain
     with blaming(name, "an image"):
         image = open_image(io.BytesIO(data), name)
-        width, height = image.size
-        reduced = image.draft(None, (options.size, options.size)) if options.size else None
         turn = _load(image, name, options.exif)
-        scale = width / reduced[1][2] if reduced else 1
-        image = _turned(_to_rgb(image, options.background), turn)
-    if not options.size:
-        return image
-    if not reduced:
-        width, height = image.size
-    elif turn in _SIDEWAYS:
-        width, height = height, width
-    return _central_square(image, width, height, scale, options.size)
+        return _turned(_to_rgb(image, options.background), turn)
+
+
+def decode_square(data: bytes, name: str, options: ImageOptions) -> np.ndarray:
+    """The central square at `options.size`, as planes. A JPEG is decoded as small as will do."""
+    assert options.size
+    if (squares := decode_squares([data], name, options)) is not None:
+        return squares[0]
+    with blaming(name, "an image"):
+        image = open_image(io.BytesIO(data), name)
+        size = image.size
+        reduced = image.draft(None, (options.size, options.size))
+        turn = _load(image, name, options.exif)
+        image = _to_rgb(image, options.background)
+    size, shrink = (size, round(size[0] / reduced[1][2])) if reduced else (image.size, 1)
+    # Turned last, so that a partial reduced pixel is still at the far edge.
+    pixels = np.array(image)[None]
+    (square,) = central_squares(pixels, size, shrink, options.size, *_MIRRORED.get(turn, ()))
+    return square if turn is None else to_planes(from_planes(square).transpose(turn))
+
+
+def decode_squares(files: Sequence[bytes], name: str, options: ImageOptions) -> np.ndarray | None:
+    """`decode_square` for sound, plain JPEGs of one size, in one go. None for any others."""
+    assert options.size
+    sizes = {jpeg.plain_size(data, options.exif) for data in files}
+    if len(sizes) != 1 or (size := sizes.pop()) is None:
+        return None
+    shrink = next(n for n in (8, 4, 2, 1) if n * options.size <= min(size) or n == 1)
+    if len(files) > 1 and size[0] * size[1] > _MOST_TOGETHER * shrink**2:
+        return None
+    _make_room(size, shrink, name)
+    pixels = jpeg.decode_reduced(files, size, shrink)
+    return None if pixels is None else central_squares(pixels, size, shrink, options.size)
 
 
 def decode_deep(data: bytes, name: str, options: ImageOptions) -> np.ndarray:
@@ -111,8 +138,8 @@ def decode_mask(
         where = (values == old).all(axis=2) if by_colour else values == old
         mask[where], unknown[where] = new, False
     if unknown.any():
-        colour = tuple(values[unknown][0].tolist())
-        raise LabelError(f"{name} has the colour {colour}, which mapping= lacks. Add it.")
+        stray = tuple(values[unknown][0].tolist())
+        raise LabelError(f"{name} has the colour {stray}, which mapping= lacks. Add it.")
     return mask
 
 
@@ -126,6 +153,11 @@ def from_planes(planes: np.ndarray) -> Image.Image:
     """The inverse of `to_planes`. The image has its own memory."""
     bands = [Image.frombuffer("L", plane.shape[::-1], plane, "raw", "L", 0, 1) for plane in planes]
     return Image.merge("RGB", bands) if len(bands) == 3 else bands[0].copy()
+
+
+def _make_room(size: tuple[int, int], shrink: int, name: str) -> None:
+    check_pixels(size, name)
+    require(size[0] * size[1] * _BYTES_PER_PIXEL // shrink**2, name)
 
 
 def _load(image: Any, name: str, exif: bool) -> Image.Transpose | None:
@@ -156,18 +188,3 @@ def _to_rgb(image: Image.Image, background: Any) -> Image.Image:
         if background is not None:
             image = Image.alpha_composite(Image.new("RGBA", image.size, background), image)
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _central_square(
-    image: Image.Image, width: int, height: int, scale: float, size: int
-) -> Image.Image:
-    """``Resize(size)`` then ``CenterCrop(size)`` in one step, on an image `scale` times reduced."""
-    short = min(width, height)
-    box = []
-    for side in (width, height):
-        resized = int(size * side / short)
-        start = round((resized - size) / 2)
-        box.append([edge * side / resized / scale for edge in (start, start + size)])
-    (left, right), (top, bottom) = box
-    right, bottom = min(right, image.width), min(bottom, image.height)
-    return image.resize((size, size), Image.Resampling.BILINEAR, (left, top, right, bottom))

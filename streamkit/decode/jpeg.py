@@ -5,7 +5,9 @@ photograph, and holds the GIL meanwhile. The pixels are the same.
 """
 
 import struct
+from collections.abc import Sequence
 
+import numpy as np
 from PIL import Image
 
 _FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
@@ -39,11 +41,28 @@ def plain_size(data: bytes, exif: bool) -> tuple[int, int] | None:
         return None
 
 
-def decode_plain(data: bytes, size: tuple[int, int], scale: int) -> Image.Image | None:
-    """Decode at 1/`scale` of `size`. None if it fails, which ``Image.open`` can then explain."""
-    image = Image.new("RGB", (-(-size[0] // scale), -(-size[1] // scale)), None)
+def decode_plain(data: bytes, size: tuple[int, int]) -> Image.Image | None:
+    """None if it fails, which ``Image.open`` can then explain."""
+    image = Image.new("RGB", size, None)
+    return image if _decode_into(image, data, 1, fast=False) else None
+
+
+def decode_reduced(files: Sequence[bytes], size: tuple[int, int], shrink: int) -> np.ndarray | None:
+    """Files of one `size` at 1/`shrink` of it, straight into an array of RGB and a spare byte."""
+    width, height = -(-size[0] // shrink), -(-size[1] // shrink)
+    batch = np.empty((len(files), height, width, 4), np.uint8)
+    for data, pixels in zip(files, batch, strict=True):
+        image = Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
+        # Had Pillow made a copy to write to, the image would no longer be marked read-only.
+        if not (_decode_into(image, data, shrink, fast=True) and image.readonly):
+            return None
+    return batch
+
+
+def _decode_into(image: Image.Image, data: bytes, shrink: int, fast: bool) -> bool:
+    """`fast` takes libjpeg's quicker, slightly coarser transform and colour upsampling."""
     try:
-        image.frombytes(data, "jpeg", ("RGB", "", scale, 0))
+        image.frombytes(data, "jpeg", ("RGB", "", shrink, int(fast)))
     except (ValueError, TypeError, OSError):
-        return None
-    return image
+        return False
+    return True

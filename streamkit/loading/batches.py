@@ -34,6 +34,7 @@ class Maker:
         # A subclass that overrides ``__getitem__`` is user code, and must be called through it.
         self.ours = isinstance(dataset, BaseDataset) and not dataset._is_overridden()
         self._collate_fn, self._never_empty = collate_fn, never_empty
+        self._images = self.ours and hasattr(dataset, "_pixel_batch") and collate_fn is None
         self._user_collates = getattr(collate_fn, "func", collate_fn) not in (None, pad_collate)
 
     @property
@@ -50,6 +51,10 @@ class Maker:
     def fetch(self, job: Job) -> list[Future[None]]:
         """Start fetching a later batch's files, if they are remote."""
         return self.dataset._fetch(self.dataset._rows[job.indices], now=False) if self.ours else []
+
+    def is_in_ram(self, indices: np.ndarray) -> bool:
+        """Whether these samples are all cached, and need nothing but their tail."""
+        return self._images and self.dataset._is_in_ram(self.dataset._rows[indices])
 
     def has_user_code(self) -> bool:
         return not self.ours or bool(self.dataset._user_code()) or self._user_collates
@@ -68,8 +73,8 @@ class Maker:
             samples = dict(enumerate(map(self._foreign, job.indices.tolist(), job.seeds.tolist())))
             return self._collated(samples, job, lambda at: f"sample {job.indices[at]}")
         rows = dataset._rows[job.indices]
-        if hasattr(dataset, "_pixel_batch") and self._collate_fn is None:
-            made = dataset._pixel_batch(rows, job.seeds)
+        if self._images:
+            made = dataset._pixel_batch(rows, job.seeds, job.threads)
             if isinstance(made, PixelBatch):
                 if not made.collated:
                     made.labels = collate(made.labels, lambda at: f"label {at} of the batch")

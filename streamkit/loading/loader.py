@@ -14,7 +14,7 @@ from streamkit.datasets.base import BaseDataset
 from streamkit.datasets.cached import require_map_style
 from streamkit.datasets.labels import examples
 from streamkit.loading.batches import Maker
-from streamkit.loading.collate import map_tensors
+from streamkit.loading.devices import Transfer
 from streamkit.loading.engine import Engine
 from streamkit.loading.orders import Order
 from streamkit.loading.prefetch import Allowance
@@ -108,7 +108,7 @@ class Loader:
             sampler=sampler,
         )
         self._collate_fn, self._progress = collate_fn, progress
-        self._device = None if device is None else torch.device(device)
+        self._transfer = None if device is None else Transfer(device)
         self._context = context_for(multiprocessing_context)
         self._allowance = Allowance()
         self._reported = 0
@@ -124,7 +124,9 @@ class Loader:
         ledger().read_settings(disk.budget)
         jobs = self._schedule.begin()
         maker = Maker(self.dataset, self._collate_fn, jobs.even and jobs.place.shards > 1)
-        engine = Engine(maker, jobs, self.num_workers, self._context, self._allowance)
+        engine = Engine(
+            maker, jobs, self.num_workers, self._context, self._allowance, self._transfer
+        )
         self._engines.add(engine)
         return self._pass(engine, jobs)
 
@@ -205,9 +207,7 @@ class Loader:
             warnings.warn(f"{message} dataset.check() gives each one's fault.", stacklevel=3)
 
     def _deliver(self, batch: Any) -> Any:
-        if self._device is None:
-            return batch
-        return map_tensors(batch, lambda tensor: tensor.to(self._device))
+        return self._transfer.deliver(batch) if self._transfer else batch
 
 
 def _stop(engines: registry.Roll) -> None:

@@ -38,7 +38,8 @@ def pad_collate(
     if not isinstance(first, Mapping):
         rows = [dict(enumerate(s if isinstance(s, tuple | list) else [s])) for s in samples]
         return list(pad_collate(rows, axis=axis, value=value).values())
-    arrays, lengths = {}, {}
+    arrays: dict[Any, Any] = {}
+    lengths = {}
     for field, item in first.items():
         column = [sample[field] for sample in samples]
         along = axis.get(field) if isinstance(axis, Mapping) else axis

@@ -101,7 +101,11 @@ class Allowance:
 
 
 class Crew:
-    """Threads that take jobs in turn, from position `first`. Results come out in job order."""
+    """Threads that take jobs in turn, from position `first`. Results come out in job order.
+
+    With `share`, a job gets the threads that no other job can use: at the first and the last batch,
+    and when the budget allows few at once.
+    """
 
     def __init__(
         self,
@@ -109,8 +113,9 @@ class Crew:
         fetch: Callable[[Job], list[Future[None]]],
         jobs: Pass,
         first: int,
+        share: bool,
     ) -> None:
-        self._fetch = fetch
+        self._fetch, self._share = fetch, share
         self._jobs, self._submitted, self._taken = jobs, first, first
         self._stopping = threading.Event()
         self._queues: list[tuple[SimpleQueue[Any], SimpleQueue[Any]]] = [
@@ -135,6 +140,9 @@ class Crew:
     def submit(self, depth: int) -> None:
         while self.ahead < depth and self._submitted < len(self._jobs):
             job = self._jobs[self._submitted]
+            at_once = min(depth, len(self._jobs) - self._submitted)
+            if self._share and at_once < len(self._threads):
+                job = job._replace(threads=len(self._threads) // at_once)
             self._queues[self._submitted % len(self._queues)][0].put((job, self._fetch(job)))
             self._submitted += 1
 

@@ -13,10 +13,11 @@ from streamkit.loading.facts import Facts
 
 
 class Job(NamedTuple):
-    """One batch: positions in the dataset, and a seed for each."""
+    """One batch: positions in the dataset, a seed for each, and how many threads may share it."""
 
     indices: np.ndarray
     seeds: np.ndarray
+    threads: int = 1
 
 
 class Pass:
@@ -33,7 +34,7 @@ class Pass:
     ) -> None:
         self.epoch, self.order, self.place = epoch, order, place
         self._bounds, self._batches = bounds, len(bounds) - 1
-        self._base = mix(mix(np.array([seed], np.uint64)) + np.uint64(epoch))
+        self._seed = seed
         self.delivered = 0
         self.even = even  # whether a short last step is filled up with repeats
 
@@ -41,9 +42,20 @@ class Pass:
         return len(range(0 if self.even else self.place.rank, self._batches, self.place.shards))
 
     def __getitem__(self, step: int) -> Job:
+        if not 0 <= step < len(self):
+            raise IndexError(step)
         start, stop = self.span(step)
-        indices, positions = self.order[start:stop], np.arange(start, stop, dtype=np.uint64)
-        return Job(indices, mix(mix(self._base + indices.astype(np.uint64)) + positions))
+        return Job(self.order[start:stop], self._seeds[start:stop])
+
+    @cached_property
+    def _seeds(self) -> np.ndarray:
+        base = mix(mix(np.array([self._seed], np.uint64)) + np.uint64(self.epoch))
+        positions = np.arange(len(self.order), dtype=np.uint64)
+        return mix(mix(base + self.order.astype(np.uint64)) + positions)
+
+    def rest(self, step: int) -> np.ndarray:
+        """The samples that all ranks together have from this step on."""
+        return self.order[self.span(step)[0] : self._bounds[-1]]
 
     def span(self, step: int) -> list[int]:
         at = (step * self.place.shards + self.place.rank) % self._batches
@@ -76,16 +88,17 @@ class Schedule:
         sampler: Any = None,
     ) -> None:
         self._order = orders.Order.parse(order)
-        if max_length is not None and not (isinstance(max_length, numbers.Real) and max_length > 0):
+        if max_length is not None and not (
+            isinstance(max_length, int | float | np.number) and max_length > 0
+        ):
             raise ValueError(f"max_length must be a positive number, not {max_length!r}.")
-        if not isinstance(seed, numbers.Integral):
-            raise ValueError(f"seed must be an integer, not {seed!r}.")
+        seed = integer("seed", seed, 0) % 2**64
         measures = self._order.needs_lengths or max_length is not None
         if lengths is not None and not measures:
             raise ValueError(f"lengths= has no effect on order={order!r} without max_length=.")
         self._size = None if batch_size is None else integer("batch_size", batch_size, 1)
         self._parts = integer("partition_epoch", partition_epoch, 1)
-        self._seed, self._max_length, self._drop_last = int(seed) % 2**64, max_length, drop_last
+        self._seed, self._max_length, self._drop_last = seed, max_length, drop_last
         self._shard, self._even, self._sampler = shard and sampler is None, even_batches, sampler
         self._facts = Facts(dataset)
         self._lengths = self._facts.lengths(lengths) if measures else None

@@ -1,6 +1,7 @@
 """The disk tier: stores under `home`, bounded together by the disk budget."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -26,6 +27,7 @@ _NAME = re.compile(r"(?P<label>.*)\.(?P<slots>\d+)\.(?P<pid>\d+)\.[0-9a-f]{32}\.
 _KEEP_FREE = 256 << 20
 
 _live: "weakref.WeakValueDictionary[int, DiskCache]" = weakref.WeakValueDictionary()
+_is_network = functools.lru_cache(16)(lambda path: files.is_network(path))  # the panel keeps asking
 
 
 class CacheFile(NamedTuple):
@@ -38,7 +40,7 @@ class CacheFile(NamedTuple):
 def folder() -> Path | None:
     """Where the stores live, or None if there is no private, local place for them."""
     path = settings.scratch("cache")
-    return None if path is None or files.is_network(path) else path
+    return None if path is None or _is_network(path) else path
 
 
 def budget() -> int:

@@ -55,7 +55,7 @@ def process_bytes(cache: int) -> int:
     """
     me, own = psutil.Process(), _table(files.PROC / "self/status")
     try:
-        children = me.children(recursive=True)
+        children = me.children(recursive=True) if _may_have_children() else []
     except (psutil.Error, OSError):
         children = []
     if "RssAnon:" not in own:
@@ -63,6 +63,17 @@ def process_bytes(cache: int) -> int:
     # PSS costs about 22 ms per GiB to read, so it is read only when there is someone to share with.
     anonymous = sum(map(_private, [me, *children])) if children else own["RssAnon:"] * 1024
     return anonymous + own["RssFile:"] * 1024 + max(own["RssShmem:"] * 1024, cache)
+
+
+def _may_have_children() -> bool:
+    """One call, where listing children reads a file for every process on the machine."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    except AttributeError:
+        pass
+    return True
 
 
 def _private(process: psutil.Process) -> int:

@@ -38,8 +38,8 @@ def flatten(storage: Storage, outer: Index, encoding: str | None, depth: int) ->
             f"{name}: {text}" for text in inner.warnings if len(builder.warnings) < 5
         ]
         kept[row], count = False, count + len(inner.names)
-    if (others := [outer.names[row] for row in named if kept[row]]) and not kept.all():
-        builder.warnings.append(left_out(others, "the contents of files that are not plain tars"))
+    if (plain := [outer.names[row] for row in named if kept[row]]) and not kept.all():
+        builder.warnings.append(left_out(plain, "the contents of files that are not plain tars"))
     builder.include(
         b"", outer.names.take(kept), *(outer.columns[key][kept] for key in tars.COLUMNS)
     )

@@ -182,3 +182,26 @@ def test_explain_gives_the_split_and_the_reason(small_zip):
     assert "Resize(16)" in lines[0] and "RandomCrop((8, 8)) is random" in lines[2]
     assert "RandomHorizontalFlip, ToTensor" in lines[3] and "threads" in lines[4]
     assert "processes, because of <lambda>" in sk.ImageDataset(small_zip, lambda x: x).explain()
+
+
+@pytest.mark.parametrize("size", [64, 224])
+def test_size_stays_close_to_torchvision(corpus, size):
+    folder = corpus / "flowers/flower_photos"
+    exact = sk.ImageDataset(
+        folder, T.Compose([T.Resize(size), T.CenterCrop(size), T.PILToTensor()])
+    )
+    pairs = zip(exact, sk.ImageDataset(folder, size=size), strict=True)
+    errors = torch.stack([(a[0].float() - b[0]).square().mean() for a, b in pairs])
+    psnr = 10 * torch.log10(255**2 / errors)
+    assert psnr.median() >= 38 and psnr.min() >= 28
+
+
+def test_small_jpegs_decoded_together_equal_those_decoded_alone(tmp_path):
+    members = {f"{i:02}.jpg": encoded(picture(i, (45, 37)), "JPEG") for i in range(64)}
+    members["20.jpg"] = members["20.jpg"][:-200]
+    members["40.jpg"] = encoded(picture(0, (30, 50)), "JPEG")
+    path = write_zip(tmp_path / "a.zip", members)
+    data = sk.ImageDataset(path, size=16, cache=False, on_error="skip")
+    with pytest.warns(UserWarning, match=r"20\.jpg"):
+        ((together, _),) = sk.Loader(data, 64)
+    assert torch.equal(together, torch.stack([image for image, _ in data])) and len(together) == 63

@@ -93,7 +93,9 @@ def test_loader_equals_the_pipeline_given_each_samples_seed(four, block):
     for seed in range(60 * block, 60 * block + 60):
         # The tail draws its flips another way, so here they are certain.
         pipeline = random_pipeline(random.Random(seed), [0.0, 1.0])
-        loader = sk.Loader(sk.ImageDataset(four, pipeline), 4, seed=seed, num_workers=0)
+        data = sk.ImageDataset(four, pipeline)
+        data._heads.plan.crop = None  # so do lone crops, which test_crops.py compares
+        loader = sk.Loader(data, 4, seed=seed, num_workers=0)
         (job,) = loader._schedule.begin()
         for _ in ("cold", "cached"):
             loader.set_epoch(0)

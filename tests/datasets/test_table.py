@@ -111,3 +111,9 @@ def test_numbers_as_spreadsheets_spell_them(join, cell):
 def test_doubtful_numbers_never_become_classes(join, cell):
     with pytest.raises(sk.LabelError, match=r"looks like numbers|empty label"):
         join(f"id,y\n7,1.5\nNA,2.5\n007,{cell}\n")
+
+
+def test_one_name_typed_two_ways(join):
+    assert join("id,y\n7,caf\xe9\nNA,cafe\u0301\n007,tea\n")[1].targets.tolist() == [0, 0, 1]
+    with pytest.warns(UserWarning, match="both 'DOG' and 'dog.'"):
+        join("id,y\n7,DOG\nNA,dog.\n007,cat\n")

@@ -2,6 +2,7 @@ import collections
 import gc
 import random
 import threading
+import time
 
 import numpy as np
 import psutil
@@ -111,14 +112,15 @@ def test_abandoned_loaders_leave_nothing_behind(small_zip, transform):
 
     def census():
         gc.collect()
-        return len(me.children()), threading.active_count(), me.num_fds(), sk.usage().prefetch
+        files = min(time.sleep(0.01) or me.num_fds() for _ in range(5))  # the watcher opens some
+        return len(me.children()), threading.active_count(), files, sk.usage().prefetch
 
     next(iter(sk.Loader(data, 2)))
     before = census()
     for _ in range(10):
         for _ in sk.Loader(data, 2):
             break
-    assert all(now <= then for now, then in zip(census(), before, strict=True))
+    assert (np.array(census()) <= before).all()
 
 
 def test_closing_mid_pass_loses_nothing():

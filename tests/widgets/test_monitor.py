@@ -70,6 +70,7 @@ def test_gpus_and_hostile_names_are_shown_as_text(panel, tmp_path, monkeypatch):
 @pytest.mark.parametrize("label", ["Release all", "Release cache", "Release", "Free GPU"])
 def test_buttons_say_what_they_freed(panel, label):
     data = blocks()
+    sk.release(cache=False)  # so that the heap has nothing more to give back
     panel.refresh()
     if label == "Release":
         panel._rows[len(panel._shown) - 1].children[1].click()

@@ -3,11 +3,11 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 OLD = $(VENV)-old-stack
 PEERS = $(VENV)-peers
-COLAB = $(VENV)-colab
-COLAB_PYTHON ?= python3.13
+PYTHON_colab ?= python3.13
+PYTHON_oldest ?= python3.10
 SITE = 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test lint test-colab bench
+.PHONY: demo test lint test-colab test-oldest bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -37,14 +37,14 @@ $(OLD)/.done: tests/old-stack.txt | $(VENV)/.dev
 $(PEERS)/.done: benchmarks/peers.txt | $(VENV)/.base
 	$(call overlay,$<,reuse torch)
 
-# Installing streamkit on top of Colab's versions must add streamkit and change nothing else.
-$(COLAB)/.done: tests/colab.txt pyproject.toml
-	$(COLAB_PYTHON) -m venv --clear $(COLAB)
-	$(COLAB)/bin/pip install -q -r tests/colab.txt
-	$(COLAB)/bin/pip freeze > $(COLAB)/before.txt
-	$(COLAB)/bin/pip install -q '.[audio,nifti,remote]'
-	$(COLAB)/bin/pip freeze --exclude streamkit | diff $(COLAB)/before.txt -
-	$(COLAB)/bin/pip install -q -c $(COLAB)/before.txt -e '.[test]'
+# Installing streamkit on top of these versions must add streamkit and change nothing else.
+$(VENV)-%/.pinned: tests/%.txt pyproject.toml
+	$(PYTHON_$*) -m venv --clear $(@D)
+	$(@D)/bin/pip install -q -r $<
+	$(@D)/bin/pip freeze > $(@D)/before.txt
+	$(@D)/bin/pip install -q '.[audio,nifti,remote]'
+	$(@D)/bin/pip freeze --exclude streamkit | diff $(@D)/before.txt -
+	$(@D)/bin/pip install -q -c $< -e '.[test]'
 	touch $@
 
 demo: $(VENV)/.base
@@ -59,8 +59,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-colab: $(COLAB)/.done
-	STREAMKIT_OLD_STACK=$(COLAB)/bin/python $(COLAB)/bin/pytest -q -n 2 --dist loadfile -k "not current"
+test-colab test-oldest: test-%: $(VENV)-%/.pinned
+	STREAMKIT_OLD_STACK=$(<D)/bin/python $(<D)/bin/pytest -q -n 2 --dist loadfile -k "not current"
 
 bench: $(PEERS)/.done
 	$(PEERS)/bin/python -m benchmarks.compare $(PHOTOS)

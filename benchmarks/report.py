@@ -37,7 +37,7 @@ def ratios(results):
             if ours in found and (present := [name for name in rivals if name in found]):
                 best = max(present, key=lambda name: median(speeds[name]))
                 theirs = speeds[best] * len(speeds[ours])  # a single run stands for every round
-                each = [a / b for a, b in zip(speeds[ours], theirs, strict=False)]
+                each = [a / b for a, b in zip(speeds[ours][::-1], theirs[::-1], strict=False)]
                 verdict = f"{target}" + ("" if median(each) >= target else ", **missed**")
                 row = (
                     f"{measure.capitalize()}, {ours}",

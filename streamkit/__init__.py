@@ -1,7 +1,7 @@
 """Train PyTorch models straight from archives, inside one memory budget.
 
-The names in ``__all__`` are the public API. Each is imported on first use, so importing
-streamkit is instant and does not import torch.
+The public API is ``__all__``, and ``open``, which ``import *`` must not put in place of Python's.
+Each name is imported on first use, so importing streamkit is instant and does not import torch.
 """
 
 from importlib import import_module
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from streamkit.memory.hook import EmptyCacheHook
     from streamkit.memory.release import release
     from streamkit.memory.usage import usage
-    from streamkit.sources.locate import open
+    from streamkit.sources.locate import open as open
     from streamkit.sources.source import Source
     from streamkit.widgets.download import Download
     from streamkit.widgets.monitor import monitor
@@ -65,7 +65,6 @@ __all__ = [
     "folds",
     "guard",
     "monitor",
-    "open",
     "pack",
     "pad_collate",
     "release",
@@ -105,4 +104,4 @@ if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "open", "__version__"]

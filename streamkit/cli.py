@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     download.add_argument("--checksum", help="sha256:HEX or md5:HEX")
     download.add_argument("--mirror", action="append", default=[], help="another URL to try")
     download.add_argument("--header", action="append", default=[], help="'Name: value'")
-    download.add_argument("--connections", type=int, help="default: by the file's size")
+    download.add_argument("--connections", type=int, help="default: 2, or 8 on a slow link")
     download.set_defaults(run=_download)
 
     inspect = commands.add_parser("inspect", help="show a source's layout, and how to load it")

@@ -1,10 +1,17 @@
 """Five-fold cross-validation of a small CNN, straight from an archive."""
 
+import contextlib
+import functools
 import io
+import os
 import tempfile
+import threading
 import time
 import zipfile
+from collections.abc import Iterator
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -14,6 +21,7 @@ from torchvision import transforms
 
 from streamkit.datasets.folds import Fold, folds
 from streamkit.datasets.image import ImageDataset
+from streamkit.downloads.download import download
 from streamkit.errors import LabelError
 from streamkit.loading.loader import Loader
 from streamkit.memory.release import release
@@ -32,9 +40,30 @@ def run(archive: str | None) -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         print("No archive given, so this uses synthetic data: generated pictures of shapes.")
-        path = Path(folder, "shapes.zip")
-        _write_shapes(path)
+        _write_shapes(Path(folder, "shapes.zip"))
+        with _serving(folder) as url:
+            path = download(f"{url}/shapes.zip", Path(folder, "downloads", "shapes.zip"))
+        print(f"Downloaded {format_size(path.stat().st_size)} from {url}. Nothing is extracted.")
         _cross_validate(str(path))
+
+
+@contextlib.contextmanager
+def _serving(folder: str) -> Iterator[str]:
+    """The URL of a web server for `folder` that only this machine can reach."""
+
+    class Quiet(SimpleHTTPRequestHandler):
+        def log_message(self, *arguments: object, **options: object) -> None:
+            pass
+
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(Quiet, directory=folder)
+    ) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            with mock.patch.dict(os.environ, no_proxy="127.0.0.1"):  # no proxy could reach it
+                yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def _cross_validate(archive: str) -> None:

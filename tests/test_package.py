@@ -18,7 +18,7 @@ def test_importing_has_no_side_effects(home):
     assert not list(home.iterdir())
 
 
-@pytest.mark.parametrize("name", sk.__all__)
+@pytest.mark.parametrize("name", [*sk.__all__, "open"])
 def test_public_names_have_an_example(name):
     assert "Example" in getattr(sk, name).__doc__
 
@@ -37,12 +37,14 @@ def test_bad_sizes(text):
         sk.configure(memory=text)
 
 
-def test_demo_reports_five_folds(tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize("own", [True, False])
+def test_demo_reports_five_folds(tmp_path, capsys, monkeypatch, own):
     monkeypatch.setattr("streamkit.demo._SAMPLES_PER_FOLD", 100)
-    assert main(["demo", str(write_zip(tmp_path / "a.zip", class_images(60)))]) == 0
+    assert main(["demo", *[str(write_zip(tmp_path / "a.zip", class_images(60)))] * own]) == 0
     out = capsys.readouterr().out
     assert len(re.findall(r"^ +\d +[\d.]+% +[\d,]+ +[\d.]+% +[\d.]+ [MG]iB$", out, re.M)) == 5
-    assert "Decoded 60 images" in out
+    assert f"Decoded {60 if own else 900} images" in out and "Released" in out
+    assert own or ("synthetic" in out and "from http://127.0.0.1" in out)
 
 
 def test_the_command_reports_an_error_in_one_line(tmp_path, capsys):

@@ -29,7 +29,8 @@ class CachedDataset(PreparedDataset):
         dataset: Any map-style dataset that always gives the same sample for an index.
         transform: Runs on every read, so put random augmentation here.
         cache_key: Also keep the samples on disk, under this name, across restarts. Change it
-            whenever the data or the code that makes the samples changes.
+            whenever the data or the code that makes the samples changes, and give each dataset
+            its own.
         cache: False for no cache, or a cap on its RAM such as ``"500MB"``.
         on_error: ``"skip"`` passes over samples for which `dataset` raises `SampleError`.
         max_skipped: How many may be skipped. Default: 1% of the samples, and at least 100.
@@ -50,7 +51,7 @@ class CachedDataset(PreparedDataset):
         max_skipped: int | None = None,
     ) -> None:
         require_map_style(dataset, "sk.CachedDataset")
-        if random := _random_steps(getattr(dataset, "transform", None)):
+        if random := [name for one in steps.held_by(dataset) for name in _random_steps(one)]:
             warnings.warn(
                 f"The wrapped dataset's transform has random steps ({', '.join(random)}), whose "
                 "first result would be cached and repeated every epoch. Move them to "
@@ -59,7 +60,9 @@ class CachedDataset(PreparedDataset):
             )
         self._dataset, self._transform = dataset, transform
         super().__init__(type(dataset).__name__, catalog_of(dataset), cache, on_error, max_skipped)
-        self._open_cache(None, cache_key)
+        # Folds and splits of one size are often given one key.
+        content = None if cache_key is None else self._catalog.digest().hexdigest()
+        self._open_cache(content, cache_key)
 
     def lengths(self, by: Any = None) -> np.ndarray:
         """As for other datasets, but by default what the wrapped one's ``lengths()`` gives.

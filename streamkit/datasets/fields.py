@@ -64,6 +64,8 @@ class Field:
             )
         if self.mapping is not None and self.decode != "mask":
             raise ValueError('mapping= applies to masks. Add decode="mask".')
+        if callable(self.decode) and (self.keep_depth or self.mono or self.rate):
+            raise ValueError("keep_depth=, mono= and rate= do not apply to your own decoder.")
         if self.rate is not None and not (isinstance(self.rate, int) and self.rate > 0):
             raise ValueError(f"rate= takes samples a second, such as 16000, not {self.rate!r}.")
 

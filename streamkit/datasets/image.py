@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torchvision import tv_tensors
 from torchvision.transforms import Compose, PILToTensor
 
 from streamkit.datasets import layout, steps, table
 from streamkit.datasets.base import BaseDataset
 from streamkit.datasets.heads import Heads
 from streamkit.datasets.labels import Catalog, Classes, encode
+from streamkit.datasets.pairs import pairs_of
 from streamkit.datasets.pixel_batches import pixel_batch
 from streamkit.datasets.plan import Plan, run
 from streamkit.datasets.randomness import PrivateDraws, seed_globals
@@ -184,9 +184,7 @@ class ImageDataset(BaseDataset):
         if len(rows) and not (plan.middle or self._user_code() or self._is_overridden()):
             batch = pixel_batch(self, rows, None)
             if isinstance(batch, PixelBatch):
-                images = torch.from_numpy(batch.tail.apply(batch.pixels, batch.flips, np.empty))
-                wrap: Any = tv_tensors.Image if batch.tail.form == "image" else lambda x: x
-                return [(wrap(x), y) for x, y in zip(images, batch.labels, strict=True)]
+                return pairs_of(batch)
             if batch:
                 return list(batch.values())
         return super().__getitems__(indices)

@@ -1,5 +1,6 @@
 """What a dataset knows about its samples without decoding them."""
 
+import hashlib
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,11 @@ class Catalog:
     def take(self, rows: np.ndarray) -> "Catalog":
         columns = {name: column.take(rows) for name, column in self.columns.items()}
         return Catalog(self.keys.take(rows), self.targets[rows], self.classes, columns)
+
+    def digest(self) -> "hashlib._Hash":
+        """Of the keys and targets. Stored loader states hold it, so it must never change."""
+        keys = "\0".join(self.keys).encode("utf-8", "surrogatepass")
+        return hashlib.sha256(keys + self.targets.astype("<f8").tobytes())
 
     @classmethod
     def unlabelled(cls, keys: Names, classes: Classes | None = None) -> "Catalog":
@@ -77,7 +83,7 @@ def encode(
     if all(isinstance(value, str) for value in values):
         return number_classes(values, classes, where)
     if all(isinstance(value, numbers.Integral | np.bool_) for value in values):
-        return _integers(np.array(values, np.int64), class_list(classes), where)
+        return integer_labels(np.array(values, np.int64), class_list(classes), where)
     try:
         if any(isinstance(value, str) for value in values):
             raise ValueError
@@ -103,7 +109,7 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | float) and (value == "" or value != value))
 
 
-def _integers(
+def integer_labels(
     targets: np.ndarray, names: list[str] | None, where: str
 ) -> tuple[np.ndarray, list[str]]:
     """Integer labels stay as they are, so class `i` is always label `i`."""

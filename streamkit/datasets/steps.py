@@ -47,6 +47,18 @@ def flatten(transform: Any) -> list[Any]:
     return [step for child in _children(transform) for step in flatten(child)]
 
 
+def held_by(dataset: Any) -> list[Any]:
+    """The steps of every transform that a dataset holds, looking through wrappers."""
+    found = []
+    for name, value in getattr(dataset, "__dict__", {}).items():
+        if name in ("dataset", "datasets"):
+            inner = value if isinstance(value, list | tuple) and name == "datasets" else [value]
+            found += [step for one in inner for step in held_by(one)]
+        elif callable(value):
+            found += flatten(value)
+    return found
+
+
 def is_recognised(step: Any) -> bool:
     # v1's RandomChoice and RandomOrder draw from Python's generator, so they count as user code.
     chooses = kind(step) in ("RandomChoice", "RandomOrder") and is_v2(step)

@@ -15,7 +15,7 @@ from streamkit.decode.table import Table, read_frame, read_table
 from streamkit.decode.table_packed import unpacked
 from streamkit.decode.table_values import to_numbers
 from streamkit.errors import LabelError, SourceError
-from streamkit.sources import locate
+from streamkit.sources import locate, nested
 from streamkit.sources.names import Names
 from streamkit.sources.source import Source
 
@@ -108,7 +108,7 @@ def _load(table: Any, source: Source) -> tuple[Table, str]:
     try:
         data = locate.read_file(where)
     except SourceError as error:
-        if (near := source._nearby(where.replace("\\", "/"))) is None:
+        if (near := nested.nearby(source, where.replace("\\", "/"))) is None:
             raise LabelError(
                 f"The table {where} is not in or above {source._location}, and cannot be read "
                 f"from here: {error}"

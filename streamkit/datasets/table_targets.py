@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 
-from streamkit.datasets.labels import Classes, _integers, class_list, examples, number_classes
+from streamkit.datasets.labels import Classes, class_list, examples, integer_labels, number_classes
 from streamkit.decode.table_values import GAPS, to_numbers
 from streamkit.errors import LabelError
 
@@ -44,7 +44,7 @@ def encode_columns(
     if numbers is not None:
         whole = (np.abs(numbers) < 2**53).all() and (numbers == numbers.round()).all()
         if numbers.dtype.kind == "i" or (whole and (kind or given)):
-            return _integers(numbers.astype(np.int64), given, where)
+            return integer_labels(numbers.astype(np.int64), given, where)
         if not kind and not given:
             return numbers.astype(np.float32), []
     if not kind and _look_like_tags(distinct):

@@ -34,15 +34,19 @@ def kaggle(ask: bool) -> str | None:
         if token := _notebook_secret("KAGGLE_API_TOKEN"):
             return _bearer(token)
         user = _notebook_secret("KAGGLE_USERNAME")
-        return basic(user, key) if user and (key := _notebook_secret("KAGGLE_KEY")) else None
+        if user and (key := _notebook_secret("KAGGLE_KEY")):
+            return basic(user, key)
+        return _bearer(_file(_variable("KAGGLE_API_V1_TOKEN")))  # a Kaggle notebook's own
     token = _variable("KAGGLE_API_TOKEN")
     if token := _file(token) or token or _file("~/.kaggle/access_token"):
         return _bearer(token)
     if (user := _variable("KAGGLE_USERNAME")) and (key := _variable("KAGGLE_KEY")):
         return basic(user, key)
-    with suppress(ValueError, KeyError, TypeError):
-        saved = json.loads(_file(f"{_variable('KAGGLE_CONFIG_DIR') or '~/.kaggle'}/kaggle.json"))
-        return basic(saved["username"], saved["key"])
+    usual = ["~/.kaggle", f"{_variable('XDG_CONFIG_HOME') or '~/.config'}/kaggle"]
+    for folder in [chosen] if (chosen := _variable("KAGGLE_CONFIG_DIR")) else usual:
+        with suppress(ValueError, KeyError, TypeError):
+            saved = json.loads(_file(f"{folder}/kaggle.json"))
+            return basic(saved["username"], saved["key"])
     return None
 
 

@@ -41,6 +41,9 @@ def download(
                 shown = stack.enter_context(bar(task.name, task.total, show=progress))
                 # Bytes from an earlier run must not count towards the speed.
                 shown.n = shown.last_print_n = shown.initial = task.done
+            if shown.total != task.total:  # a notebook's bar learns its length only this way
+                shown.reset(task.total)
+                shown.n = shown.last_print_n = shown.initial = task.done
             shown.total, shown.desc = task.total, task.name
             shown.update(task.done - shown.n)
 

@@ -18,7 +18,7 @@ from streamkit.downloads.reply import Reply
 class Host:
     """A plain HTTP server, and the defaults for the hosts that need more."""
 
-    advice = "Check the URL in a browser. If it needs a login, pass credentials in headers=."
+    advice = "Check the URL in a browser. If it needs a login, give sk.download headers=."
     shown: str | None = None
     find_credentials: Callable[[bool], str | None] | None = None
 

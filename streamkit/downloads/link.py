@@ -17,15 +17,13 @@ from streamkit.downloads.reply import Reply, timestamp
 from streamkit.downloads.retry import Transient
 from streamkit.errors import DownloadError
 
-__all__ = ["Link", "Reply", "is_url"]
-
 _HOPS = 20
 _LISTING_BYTES = 8 * 1024 * 1024
 _LOGIN = re.compile(r"/(log.?in|sign.?in|ServiceLogin|sso|oauth2?)\b", re.I)
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t\x20-\x7e\xa0-\xff]*", re.A)
 
 
-def is_url(text: str) -> bool:
+def can_download(text: str) -> bool:
     return bool(re.match(r"\s*(https?|hf|kaggle)://", text, re.I))
 
 
@@ -48,7 +46,7 @@ class Link:
     def __init__(self, url: str, headers: Mapping[str, str] | None = None) -> None:
         url = url.strip()
         self._headers = {str(k).title(): str(v).strip() for k, v in (headers or {}).items()}
-        if not is_url(url) or not _origin(url):
+        if not can_download(url) or not _origin(url):
             # It cannot be parsed, so there is no telling which part of it is a password.
             raise DownloadError(
                 f"Cannot download {re.sub(r'(?s).*@|[?#].*', '...', url)!r}: it is not a "
@@ -101,6 +99,8 @@ class Link:
         raise DownloadError(message)
 
     def close(self) -> None:
+        """The next request looks for credentials again, but does not prompt for a secret twice."""
+        self._found = {ask: found for ask, found in self._found.items() if ask and found}
         if connections := self._connections.pop(os.getpid(), None):
             connections.close()
 
@@ -233,6 +233,8 @@ class Link:
         said = self._quote(reply.headers.get("X-Error-Message") or text, visited)
         status = reply.status
         message = f"the host answered HTTP {status}{said}"
+        if status == 500 and urlsplit(visited[-1]).netloc.startswith("drive."):
+            message += " (for a Doc, Sheet or Slides file, paste its docs.google.com link)"
         if status in (408, 429) or status >= 500:
             return Transient(message, _wait(reply))
         if status in (400, 403, 410) and "expired" in said.lower():

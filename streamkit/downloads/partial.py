@@ -20,7 +20,7 @@ VERSION = 1
 BLOCK = 1 << 20
 # The largest block that a log may name.
 LARGEST = 1 << 24
-# On a virtual machine, writing a block in one call was measured at 0.7 times this size's speed.
+# On a virtual machine, a whole block in one call is written at 0.7 times this size's speed.
 _WRITE = 1 << 16
 
 Record = dict[str, Any]

@@ -81,7 +81,7 @@ class Reply:
         try:
             if not self._broken:
                 # read1 hands over what has arrived, so a stall loses nothing.
-                data = getattr(self._raw, "read1", self._raw.read)(count, decode_content=False)
+                data = self._raw.read1(count, decode_content=False)
         except Exception as error:
             self._broken = True
             fault = "timed out" if "Timeout" in type(error).__name__ else fault

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamkit.datasets import steps
 from streamkit.datasets.base import BaseDataset, with_sample_name
 from streamkit.datasets.randomness import seed_globals
 from streamkit.datasets.tail import PixelBatch
@@ -34,6 +35,7 @@ class Maker:
         # A subclass that overrides ``__getitem__`` is user code, and must be called through it.
         self.ours = isinstance(dataset, BaseDataset) and not dataset._is_overridden()
         self._collate_fn, self._never_empty = collate_fn, never_empty
+        self._steps = [] if self.ours else steps.held_by(dataset)
         self._images = self.ours and hasattr(dataset, "_pixel_batch") and collate_fn is None
         self._user_collates = getattr(collate_fn, "func", collate_fn) not in (None, pad_collate)
 
@@ -85,7 +87,7 @@ class Maker:
         return self._collated(samples, job, lambda at: dataset._describe(rows[at]))
 
     def _foreign(self, index: int, seed: int) -> Any:
-        seed_globals(seed, getattr(self.dataset, "transform", None))
+        seed_globals(seed, *self._steps)
         try:
             return self.dataset[index]
         except Exception as error:

@@ -1,12 +1,14 @@
 """Samples into a batch, as torch's ``default_collate`` does, without holding both in full."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 
 # From this size, each array is freed as soon as it has been copied into the batch.
@@ -16,6 +18,8 @@ _LARGE = 4 << 20
 def collate(values: list[Any], name: Callable[[int], str]) -> Any:
     """Stack samples, emptying `values`. `name` names the sample at a position, for errors."""
     first = values[0]
+    if any(value is None for value in values):  # an optional field
+        return list(values)
     if isinstance(first, Mapping):
         _require_alike([sorted(map(str, value)) for value in values], "fields", name)
         for key in first:
@@ -34,8 +38,6 @@ def collate(values: list[Any], name: Callable[[int], str]) -> Any:
         del first, values[:]
         stacked = [collate(part, name) for part in parts]
         return kind(*stacked) if hasattr(kind, "_fields") else stacked
-    if any(value is None for value in values):  # an optional field
-        return list(values)
     if isinstance(first, Image.Image):
         raise TypeError(
             f"{name(0)} is still a PIL image, which cannot be put in a batch. "
@@ -88,6 +90,14 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """A batch with `change` applied to every tensor in it."""
     if isinstance(value, torch.Tensor):
         return change(value)
+    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+        data, sizes, *orders = value
+        return PackedSequence(change(data), sizes, *map_tensors(orders, change))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
+        moved = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(moved, field.name, map_tensors(getattr(value, field.name), change))
+        return moved
     if isinstance(value, Mapping):
         result = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
         result.update({key: map_tensors(item, change) for key, item in value.items()})

@@ -9,17 +9,22 @@ from streamkit.datasets.tail import PixelBatch
 from streamkit.loading.collate import map_tensors
 
 
-class Transfer:
-    """Moves batches to one device."""
+def usable(device: torch.device | str | int) -> torch.device:
+    """Check for a GPU without starting CUDA, which would break a later fork."""
+    wants_cuda = isinstance(device, int) or torch.device(device).type == "cuda"
+    if wants_cuda and not torch.cuda.device_count():
+        raise ValueError(
+            f"device={device!r} needs a GPU, and torch sees none. In Colab, choose one under "
+            "Runtime > Change runtime type; or leave out device=."
+        )
+    return torch.device(device)
 
-    def __init__(self, device: torch.device | str | int) -> None:
-        self.device = torch.device(device)
-        self.takes_pixels = self.device.type == "cuda"
-        if self.takes_pixels and not torch.cuda.is_available():
-            raise ValueError(
-                f"device={device!r} needs a GPU, and torch sees none. In Colab, choose one under "
-                "Runtime > Change runtime type; or leave out device=."
-            )
+
+class Transfer:
+    """Moves one pass's batches to a device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.takes_pixels = device, device.type == "cuda"
         if self.takes_pixels and self.device.index is None:
             # Loader threads do not inherit the current device.
             self.device = torch.device("cuda", torch.cuda.current_device())

@@ -1,6 +1,5 @@
 """What an order needs to know about a dataset, ours or anyone's."""
 
-import hashlib
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from streamkit.datasets.base import BaseDataset
 from streamkit.datasets.cached import catalog_of
 from streamkit.datasets.labels import UNLABELLED
 from streamkit.errors import LabelError
-from streamkit.sources.names import encode
 
 
 class Facts:
@@ -48,9 +46,7 @@ class Facts:
     def fingerprint(self) -> str:
         """Keys, labels and file sizes: the same after the data is moved or downloaded again."""
         dataset = self._dataset
-        catalog = catalog_of(dataset)
-        digest = hashlib.sha256(encode("\0".join(catalog.keys)))
-        digest.update(catalog.targets.astype("<f8").tobytes())
+        digest = catalog_of(dataset).digest()
         if isinstance(dataset, BaseDataset):
             for source, members in dataset._files_of(dataset._rows):
                 digest.update(source._sizes[members].astype("<i8").tobytes())

@@ -14,7 +14,7 @@ from streamkit.datasets.base import BaseDataset
 from streamkit.datasets.cached import require_map_style
 from streamkit.datasets.labels import examples
 from streamkit.loading.batches import Maker
-from streamkit.loading.devices import Transfer
+from streamkit.loading.devices import Transfer, usable
 from streamkit.loading.engine import Engine
 from streamkit.loading.orders import Order
 from streamkit.loading.prefetch import Allowance
@@ -108,27 +108,37 @@ class Loader:
             sampler=sampler,
         )
         self._collate_fn, self._progress = collate_fn, progress
-        self._transfer = None if device is None else Transfer(device)
+        self._device = None if device is None else usable(device)
         self._context = context_for(multiprocessing_context)
-        self._allowance = Allowance()
         self._reported = 0
+        self._enrol()
+
+    def _enrol(self) -> None:
+        self._allowance = Allowance()
         self._engines = registry.Roll()
         # At exit, a thread that is still inside torch would abort the interpreter.
         weakref.finalize(self, _stop, self._engines)
         registry.loaders.add(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_allowance": None, "_engines": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._enrol()
+
     def __len__(self) -> int:
         return len(self._schedule)
 
     def __iter__(self) -> Iterator[Any]:
+        # Nothing happens until a batch is asked for: Lightning makes iterators that it drops.
         ledger().read_settings(disk.budget)
         jobs = self._schedule.begin()
-        maker = Maker(self.dataset, self._collate_fn, jobs.even and jobs.place.shards > 1)
-        engine = Engine(
-            maker, jobs, self.num_workers, self._context, self._allowance, self._transfer
-        )
+        maker = Maker(self.dataset, self._collate_fn, self._schedule.keeps_step)
+        transfer = None if self._device is None else Transfer(self._device)
+        engine = Engine(maker, jobs, self.num_workers, self._context, self._allowance, transfer)
         self._engines.add(engine)
-        return self._pass(engine, jobs)
+        yield from self._pass(engine, jobs, transfer.deliver if transfer else lambda batch: batch)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, counted from 0. Example: ``loader.set_epoch(3)``."""
@@ -174,7 +184,7 @@ class Loader:
             if engine.overdrawn:
                 engine.stop()
 
-    def _pass(self, engine: Engine, jobs: Pass) -> Iterator[Any]:
+    def _pass(self, engine: Engine, jobs: Pass, deliver: Callable[[Any], Any]) -> Iterator[Any]:
         last, batches = time.perf_counter(), len(jobs)
         bar = bars.bar("Loading", batches, "batches") if self._progress else None
         try:
@@ -183,7 +193,7 @@ class Loader:
                 asked = time.perf_counter()
                 ready = engine.take()
                 # In a list, so that this frame does not keep the batch once the user drops it.
-                batch, count = [self._deliver(ready.batch)], ready.samples
+                batch, count = [deliver(ready.batch)], ready.samples
                 del ready
                 now = time.perf_counter()
                 registry.deliveries.append(registry.Delivery(now, count, now - last, now - asked))
@@ -204,10 +214,7 @@ class Loader:
         if len(skipped) > self._reported:
             self._reported = len(skipped)
             message = f"Skipped {len(skipped):,} bad samples: {examples(skipped)}."
-            warnings.warn(f"{message} dataset.check() gives each one's fault.", stacklevel=3)
-
-    def _deliver(self, batch: Any) -> Any:
-        return self._transfer.deliver(batch) if self._transfer else batch
+            warnings.warn(f"{message} dataset.check() gives each one's fault.", stacklevel=4)
 
 
 def _stop(engines: registry.Roll) -> None:

@@ -102,7 +102,7 @@ class _Indices:
         return jobs.order[start:stop].tolist() if self._batched else jobs.order.item(start)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._schedule.save(roll_over=self._pass is None)
+        return self._schedule.save(self._pass)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._schedule.load(state)

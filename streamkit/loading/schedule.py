@@ -100,16 +100,22 @@ class Schedule:
         self._parts = integer("partition_epoch", partition_epoch, 1)
         self._seed, self._max_length, self._drop_last = seed, max_length, drop_last
         self._shard, self._even, self._sampler = shard and sampler is None, even_batches, sampler
-        self._facts = Facts(dataset)
-        self._lengths = self._facts.lengths(lengths) if measures else None
-        if self._order.name == "bucketed" and self._lengths is not None:
-            self._lengths = orders.bucket_ceilings(self._lengths)
-        self._classes = self._facts.classes() if self._order.name == "balanced" else None
+        self._in_step = shard and even_batches
+        self._dataset, self._given, self._measures = dataset, lengths, measures
+        self._survey()
         self.epoch = self._start = 0  # where the next pass begins
         self._latest: Pass | None = None
         self._agreed = False
-        self._counted: tuple[Any, int] = None, 0
         self._sampler_epoch = 0
+
+    def _survey(self) -> None:
+        self._facts = Facts(self._dataset)
+        self._lengths = self._facts.lengths(self._given) if self._measures else None
+        if self._order.name == "bucketed" and self._lengths is not None:
+            self._lengths = orders.bucket_ceilings(self._lengths)
+        self._classes = self._facts.classes() if self._order.name == "balanced" else None
+        self._counted: tuple[Any, int] = None, 0
+        vars(self).pop("_identity", None)
 
     def __len__(self) -> int:
         """The batches in the whole of the epoch under way, or else of the next."""
@@ -119,9 +125,9 @@ class Schedule:
         if self._sampler is not None:
             raise TypeError("With sampler= and max_length=, the number of batches is not known.")
         place = self._place()
-        if self._max_length is not None and not self._agreed:
+        if self._max_length is not None and self._order.name != "bucketed" and not self._agreed:
             self._agree(place)  # the count depends on the seed
-        key = self._seed, self._where(roll_over=True)[0], place
+        key = self._seed, self._where()[0], place
         if self._counted[0] != key:
             self._counted = key, len(self._plan(key[1], 0, place))
         return self._counted[1]
@@ -140,17 +146,23 @@ class Schedule:
         self.epoch, self._start = self.epoch + 1, 0
         return self._latest
 
-    def save(self, roll_over: bool = True) -> dict[str, Any]:
-        """With `roll_over`, the end of an epoch is the start of the next."""
-        return state.write(self._identity, state.Mark(self._seed, *self._where(roll_over)))
+    def save(self, within: Pass | None = None) -> dict[str, Any]:
+        """The end of an epoch is the start of the next, unless the place `within` it is asked."""
+        where = self._where() if within is None else (within.epoch, within.position)
+        return state.write(self._identity, state.Mark(self._seed, *where))
+
+    @property
+    def keeps_step(self) -> bool:
+        """Whether other ranks count on our giving every batch."""
+        return self._in_step and ranks.place().shards > 1
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self._seed, self.epoch, self._start = state.read(self._identity, saved)
         self._latest = None
 
-    def _where(self, roll_over: bool) -> tuple[int, int]:
+    def _where(self) -> tuple[int, int]:
         latest = self._latest
-        if latest is None or (roll_over and latest.delivered >= len(latest)):
+        if latest is None or latest.delivered >= len(latest):
             return self.epoch, self._start
         return latest.epoch, latest.position
 
@@ -163,6 +175,8 @@ class Schedule:
         return state.identify(self._facts, order, self._parts, sizes, lengths)
 
     def _place(self) -> ranks.Place:
+        if len(self._dataset) != self._facts.count:  # it has grown, as with pseudo-labels
+            self._survey()
         return ranks.place() if self._shard else ranks.Place()
 
     def _agree(self, place: ranks.Place) -> None:

@@ -49,7 +49,8 @@ class Worker:
 
     def __init__(self, context: Any, maker: Maker | bytes) -> None:
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, maker), daemon=True)
+        inherited = None if isinstance(maker, bytes) else self._pipe
+        self._process = context.Process(target=_serve, args=(theirs, inherited, maker), daemon=True)
         with warnings.catch_warnings():
             # Python warns of forking with threads, and a notebook kernel always has some.
             warnings.filterwarnings("ignore", "This process .* is multi-threaded")
@@ -98,7 +99,10 @@ def pickled(maker: Maker) -> bytes:
     return bytes(cloudpickle.dumps(maker))
 
 
-def _serve(pipe: Connection, maker: Maker | bytes) -> None:
+def _serve(pipe: Connection, inherited: Connection | None, maker: Maker | bytes) -> None:
+    if inherited:
+        inherited.close()  # or a send would wait for ever once the parent has been killed
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler that saves a checkpoint is not for us
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the loader decides what an interrupt means
     gc.freeze()  # collecting inherited objects would copy their pages, and run their finalizers
     torch.set_num_threads(1)

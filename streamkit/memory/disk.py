@@ -187,4 +187,5 @@ def _shrink(path: Path, excess: int | None) -> None:
                 return
             if store:
                 store.close()
+            del store  # Windows does not delete an open file
         path.unlink()

@@ -61,7 +61,11 @@ def empty_caches() -> None:
         public = getattr(getattr(torch, "accelerator", None), "empty_host_cache", None)
         if empty_pinned := public or getattr(torch._C, "_host_emptyCache", None):
             empty_pinned()
-    if _has_mps(torch):
+    empty_mps_cache()
+
+
+def empty_mps_cache() -> None:
+    if _has_mps(torch := sys.modules.get("torch")) and torch:
         torch.mps.empty_cache()
 
 

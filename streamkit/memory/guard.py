@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 import types
-from typing import Any
 
 from streamkit.errors import MemoryBudgetError
 from streamkit.memory import ipython, pressure, system
@@ -51,17 +50,17 @@ class Guard:
         when = f"above {format_size(self._limit)}" if self._limit else "before RAM runs out"
         return f"<Guard: raises MemoryBudgetError {when}>"
 
-    def headroom(self) -> int:
+    def _headroom(self) -> int:
         """How much more may be allocated before the guard raises."""
         ram = system.ram()
         spare = ram.available - int(_RESERVE * ram.limit)
         return spare if self._limit is None else min(spare, self._limit - process_bytes())
 
-    def judge(self) -> None:
+    def _judge(self) -> None:
         """Called from the watching thread, once the caches have given way."""
-        if self.headroom() < self._threshold:
+        if self._headroom() < self._threshold:
             trim_heap()
-        if (headroom := self.headroom()) < self._threshold:
+        if (headroom := self._headroom()) < self._threshold:
             self._threshold = headroom - _GRACE
             _thread.interrupt_main(_SIGNAL)
         else:
@@ -91,7 +90,7 @@ class Guard:
         )
 
 
-def guard(limit: Size | None = None) -> Any:
+def guard(limit: Size | None = None) -> Guard:
     """Raise `MemoryBudgetError` in the main thread when RAM is about to run out.
 
     Caches give way first. The error names the largest variables. A plain call guards until

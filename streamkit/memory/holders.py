@@ -7,7 +7,8 @@ import mmap
 import sys
 import types
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,8 @@ _OBJECTS_PER_VARIABLE = 50_000
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, int, float, type(None))
 
 
-class Holder(NamedTuple):
+@dataclass(frozen=True)
+class Holder:
     """A variable, and the bytes that can be reached from it."""
 
     name: str

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+from streamkit.memory.gpu import empty_mps_cache
 from streamkit.memory.release import trim_heap
 
 T = TypeVar("T")
@@ -73,6 +74,7 @@ class EmptyCacheHook:
         if self.collect:
             gc.collect()  # first, so that tensors caught in cycles are emptied too
         torch.cuda.empty_cache()  # does nothing until CUDA is in use
+        empty_mps_cache()
         if self.collect:
             trim_heap()
 

@@ -70,12 +70,12 @@ def look() -> None:
     book, ram, active = ledger(), system.ram(), guard
     spare = ram.available - int(_RESERVE * ram.limit)
     if active is not None:
-        spare = min(spare, active.headroom() - _STEP)
+        spare = min(spare, active._headroom() - _STEP)
     book.set_ceiling((int(book.held.sum()) + spare) // _STEP * _STEP)
     if book.room() < 0:
         fit()
     if active is not None:
-        active.judge()
+        active._judge()
 
 
 def _watch() -> None:

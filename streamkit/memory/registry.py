@@ -26,7 +26,7 @@ class Roll:
 caches = Roll()
 datasets = Roll()
 loaders = Roll()  # each has `close()`, `_fit()` and `_allowance`
-panels = Roll()  # each has `tick()`
+panels = Roll()  # each has `_tick()`
 
 # (time, "fold" or "release", label), for the timeline
 events: collections.deque[tuple[float, str, str]] = collections.deque(maxlen=256)
@@ -51,4 +51,4 @@ def mark(kind: str, label: str) -> None:
 def tick() -> None:
     """Give live panels a turn. Loaders call this between batches."""
     for panel in panels:
-        panel.tick()
+        panel._tick()

@@ -1,14 +1,17 @@
 """A file that worker processes share, however they were started."""
 
 import contextlib
+import functools
 import mmap
 import os
 import tempfile
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from streamkit import files
 
@@ -42,7 +45,8 @@ class SharedFile:
             os.stat("/proc/self/fd")  # other processes reach a memfd through it
             fd = os.memfd_create("streamkit")
         except (AttributeError, OSError):
-            fd, path = tempfile.mkstemp(prefix="streamkit-")
+            _sweep()
+            fd, path = tempfile.mkstemp(".shared", f"streamkit-{os.getpid()}-")
         os.ftruncate(fd, words * 8)
         file = cls(fd, words, path)
         _open[file.identity] = file
@@ -82,6 +86,15 @@ class SharedFile:
 
 def _attach_or_create(handle: Handle) -> SharedFile:
     return SharedFile.attach(handle) or SharedFile.create(handle.words)
+
+
+@functools.cache
+def _sweep() -> None:
+    """Delete the files of processes that were killed, or that Windows did not let delete them."""
+    for path in Path(tempfile.gettempdir()).glob("streamkit-*-*.shared*"):
+        with contextlib.suppress(OSError, ValueError):
+            if not psutil.pid_exists(int(path.name.split("-")[1])):
+                path.unlink()
 
 
 def _remove(path: str, owner: int) -> None:

@@ -42,8 +42,10 @@ def cpus() -> int:
     count = count or 1
     for group in _cgroups("cpu"):
         with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, (group / "cpu.max").read_text().split())
-            count = min(count, math.ceil(quota / period))
+            v2 = (group / "cpu.max").exists()
+            names = ["cpu.max"] if v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+            count = min(count, math.ceil(quota / period)) if quota > 0 else count
     return count
 
 
@@ -80,10 +82,11 @@ def _private(process: psutil.Process) -> int:
     """A process's share of the anonymous memory that it maps."""
     if size := _table(files.PROC / f"{process.pid}/smaps_rollup").get("Pss_Anon:"):
         return size * 1024
-    try:
+    with contextlib.suppress(psutil.Error, OSError):
         return int(process.memory_full_info().uss)
-    except (psutil.Error, OSError):
-        return 0
+    with contextlib.suppress(psutil.Error, OSError):  # macOS refuses the above for a child
+        return int(process.memory_info().rss)
+    return 0
 
 
 def _cgroups(controller: str) -> tuple[Path, ...]:

@@ -27,6 +27,8 @@ from streamkit.sources.storage import LocalFile, failed
 
 _One = str | os.PathLike[str] | Source
 Location = _One | Sequence[_One]
+# Windows answers a name with a wildcard in it with EINVAL.
+_NO_SUCH_PATH = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL
 
 
 class _Absent(SourceError):
@@ -138,7 +140,7 @@ def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:
         try:
             mode = os.stat(path).st_mode
         except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
+            if error.errno in _NO_SUCH_PATH:
                 continue
             raise
         real, inner = os.path.realpath(path), "/".join(written.parts[len(outer.parts) :])
@@ -161,9 +163,9 @@ def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:
 
 def _remote_reader(text: str, encoding: str | None) -> tuple[Reader, str]:
     """Open a URL. The path into the archive follows its name, or a "#"."""
-    from streamkit.downloads.link import is_url  # requests is slow to import
+    from streamkit.downloads.link import can_download  # requests is slow to import
 
-    kind = HttpFile if is_url(text) else BucketFile
+    kind = HttpFile if can_download(text) else BucketFile
     url, _, inner = text.partition("#")
     if parts := re.fullmatch(
         r"([^?]*?://[^?]+?/[^?]*?\.(?:zip|tar))/([^?]*)(\?.*)?", url, re.IGNORECASE

@@ -8,7 +8,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from streamkit.errors import SourceError
-from streamkit.sources import limits
 from streamkit.sources.index import Builder
 from streamkit.sources.ordering import find
 from streamkit.sources.reader import Reader
@@ -20,7 +19,6 @@ _MOST_OPEN = 128  # a process may hold only 1,024 descriptors, or 256 on macOS
 
 class MergedReader(Reader):
     def __init__(self, parts: list[Source], location: str) -> None:
-        limits.check_members(location, sum(map(len, parts)))
         self._parts, self.is_remote = parts, any(part._is_remote for part in parts)
         self._open: dict[int, None] = {}
         builder = Builder(location, "size", "part", "row")

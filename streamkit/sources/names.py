@@ -53,6 +53,9 @@ class Names(Sequence[str]):
         start = self.starts.item(i)
         return self.blob[start : start + self.lengths.item(i)]
 
+    def __dir__(self) -> list[str]:
+        return dir(Sequence)  # to users it is a sequence and no more
+
     def __len__(self) -> int:
         return len(self.starts)
 

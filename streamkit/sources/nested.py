@@ -64,6 +64,12 @@ def _enter(whole: Source, name: str, encoding: str | None, notes: list[str], dep
     return Source(reader, "", [partial(inside, folder), *whole._above])
 
 
+def nearby(source: Source, path: str) -> tuple[bytes, str] | None:
+    """The bytes and description of a file in `source`, or in the nearest place above it."""
+    places = [partial(inside, source), *source._above]
+    return next(filter(None, (place(path) for place in places)), None)
+
+
 def inside(source: Source, path: str) -> tuple[bytes, str] | None:
     """A file in the archive of `source`, from its folder upwards, or in an archive in there."""
     whole, folders = Source(source._reader), source._folder.split("/")

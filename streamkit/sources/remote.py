@@ -1,5 +1,6 @@
 """Files that are far away: behind HTTP, in a bucket, or on a mounted Drive."""
 
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -157,9 +158,7 @@ class BucketFile:
         return info["size"], " ".join(marks) or None
 
     def _attempt(self, action: Callable[[Any, str], T]) -> T:
-        import fsspec
-
-        system, path = fsspec.core.url_to_fs(self._url)  # cached by fsspec for each process
+        system, path = _fsspec().core.url_to_fs(self._url)  # cached by fsspec for each process
         try:
             return action(system, path)
         except SourceError:
@@ -171,6 +170,16 @@ class BucketFile:
             if "Credentials" in type(error).__name__:
                 raise StorageError(f"{self.location} needs credentials: {error}.") from None
             raise Transient(type(error).__name__) from None
+
+
+@functools.cache
+def _fsspec() -> Any:
+    import fsspec.asyn
+
+    # Older versions, Colab's among them, leave a forked worker waiting on its parent's event loop.
+    if hasattr(os, "register_at_fork") and not hasattr(fsspec.asyn, "reset_after_fork"):
+        os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
+    return fsspec
 
 
 class MountedFile:

@@ -152,17 +152,6 @@ class Source:
             raise self._missing("folder", folder)
         return Source(self._reader, posixpath.join(self._folder, folder), self._above)
 
-    def _nearby(self, path: str) -> tuple[bytes, str] | None:
-        """The bytes and description of a file in this source, or else in the nearest folder or
-        archive above it in its location."""
-        whole, parts = Source(self._reader), self._folder.split("/")
-        for depth in range(len(parts), -1, -1):
-            if (
-                i := whole._find(posixpath.normpath(posixpath.join("", *parts[:depth], path)))
-            ) >= 0:
-                return whole._read_at(i), whole._describe(i)
-        return next(filter(None, (place(path) for place in self._above)), None)
-
     def _row(self, name: str) -> int:
         if not isinstance(name, str):
             raise TypeError(f"Expected a name from source.names, not {name!r}.")

@@ -64,7 +64,10 @@ class LocalFile:
         status = os.fstat(self._held.fd)
         self.size = status.st_size
         # The change time also moves on chmod or rename, which should not stop a run.
-        self._stamp, self._changed = _stamp(status), status.st_ctime_ns
+        # A network mount numbers and dates its files anew each time that it is mounted.
+        self._kept = 2 if files.is_network(path) else 3
+        self._stamp = _stamp(status)[: self._kept]
+        self._changed = status.st_ctime_ns if self._kept == 3 else 0
 
     def identity(self) -> str:
         # Clocks can be too coarse to tell two quick writes apart; the ends usually differ.
@@ -116,7 +119,7 @@ class LocalFile:
         return held
 
     def _compare(self, held: _Descriptor) -> None:
-        if _stamp(os.fstat(held.fd)) != self._stamp:
+        if _stamp(os.fstat(held.fd))[: self._kept] != self._stamp:
             raise changed(self.location)
 
 

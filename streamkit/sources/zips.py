@@ -39,7 +39,7 @@ class ZipReader(ArchiveReader):
 
     def open(self, row: int) -> BinaryIO:
         columns = self.index.columns
-        if self.opens_whole(row) or not (start := self._start(row)):
+        if not (start := self._start(row)):
             return io.BytesIO(self.read(row))
         size, crc = columns["size"].item(row), columns["crc"].item(row)
         return io.BufferedReader(Window(self.storage, start, size, self.describe(row), crc))

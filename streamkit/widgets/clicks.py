@@ -1,7 +1,7 @@
 """Serving clicks on our own buttons while a cell is running.
 
 A kernel queues a click behind the running cell, unless the front end sends it to a subshell, which
-JupyterLab no longer does by default. This takes ours out of the queue and leaves everything else in
+JupyterLab does not do by default. This takes ours out of the queue and leaves everything else in
 order. It relies on private attributes of ipykernel 6 and 7, so it does nothing where they are
 missing, and clicks then wait for the cell to end.
 """

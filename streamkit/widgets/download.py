@@ -15,11 +15,11 @@ from streamkit.units import format_size
 from streamkit.widgets import clicks, render
 
 _REFRESH = 0.25
-_COLOURS = {"paused": render._PREFETCH, "failed": render._ALARM}
+_COLOURS = {"paused": render.PREFETCH, "failed": render.ALARM}
 
 
 class Download:
-    """`sk.download` in the background, with the same arguments.
+    """`sk.download` in the background, with the same arguments but `progress`.
 
     Displayed in a notebook, it shows progress, speed and time left, with buttons to pause and
     resume. Every method may be repeated, from any thread.
@@ -197,12 +197,12 @@ def _html(job: Job, state: str) -> str:
     name, total, error = escape(job.name), job.total, job.error
     share = 1.0 if state == "done" else min(1.0, job.done / total) if total else 0.0
     figure = f"{int(100 * share)}%" if total or state == "done" else ""
-    alarm = f'style="background:{render._ALARM}1f;white-space:pre-wrap"'
+    alarm = f'style="background:{render.ALARM}1f;white-space:pre-wrap"'
     return (
         f'<div class="sk-ram"><div class="sk-split"><div class="sk-cut" title="{name}">'
         f'<span class="sk-big">{figure}</span> <b>{name}</b></div>'
         '<div class="sk-dim"><b>streamkit</b></div></div>'
-        f"{render._bar([(share, _COLOURS.get(state, render._CACHE))], 1)}"
+        f"{render.bar([(share, _COLOURS.get(state, render.CACHE))], 1)}"
         f'<div class="sk-split sk-dim"><span>{_amount(job)}</span>'
         f"<span>{_status(job, state)}</span></div></div>"
     ) + (f'<div class="sk-note" {alarm}>{escape(error)}</div>' if error else "")

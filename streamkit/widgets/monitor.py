@@ -35,7 +35,7 @@ class Monitor:
         self._thread = threading.Thread(target=self._run, name="streamkit-monitor", daemon=True)
         self._thread.start()
 
-    def tick(self) -> None:
+    def _tick(self) -> None:
         """Loaders call this between batches, so it must usually cost next to nothing."""
         now = time.monotonic()
         if now - self._served > _CLICKS and os.getpid() == self._owner:
@@ -84,7 +84,7 @@ class Monitor:
             return
 
 
-def monitor() -> Any:
+def monitor() -> Monitor:
     """Show live RAM and GPU use, with buttons that release caches.
 
     There is one panel: calling this again replaces it, and ``.close()`` on the result removes it.

@@ -13,8 +13,8 @@ from streamkit.widgets.reading import Cached, Loading, Reading
 WINDOW = 300  # seconds on the timeline
 
 # Mid-tones, which stand out on white and on black.
-_CACHE, _PREFETCH, _KERNEL, _OTHERS = "#12a594", "#f2a818", "#5b7cf0", "#8b93a166"
-_ALARM = "#e5484d"
+CACHE, PREFETCH, _KERNEL, _OTHERS = "#12a594", "#f2a818", "#5b7cf0", "#8b93a166"
+ALARM = "#e5484d"
 
 # Colab's variables, then Jupyter's, then a literal. Text and background are always set together,
 # because VS Code paints widgets white in every theme.
@@ -78,7 +78,7 @@ def dataset(row: Cached) -> str:
     held = f"{row.share:.0%} cached · {format_size(row.size)}" if row.cache else "cache off"
     return (
         f'<div class="sk-row"><div class="sk-cut" title="{escape(row.name)}">{escape(row.name)} '
-        f'<span class="sk-dim">{row.samples:,} samples</span></div>{_bar([(row.share, _CACHE)], 1)}'
+        f'<span class="sk-dim">{row.samples:,} samples</span></div>{bar([(row.share, CACHE)], 1)}'
         f'<div class="sk-dim sk-cut" style="text-align:right">{held} · {hits}</div></div>'
     )
 
@@ -98,7 +98,7 @@ def holders(found: Sequence[Holder]) -> str:
     most = found[0].ram + found[0].gpu
     rows = "".join(
         f'<div class="sk-row"><div class="sk-cut">{escape(one.name)} <span class="sk-dim">'
-        f"{escape(one.kind)}</span></div>{_bar([(one.ram, _KERNEL), (one.gpu, _PREFETCH)], most)}"
+        f"{escape(one.kind)}</span></div>{bar([(one.ram, _KERNEL), (one.gpu, PREFETCH)], most)}"
         f'<div class="sk-dim" style="text-align:right">{format_size(one.ram)} RAM'
         f"{f' · {format_size(one.gpu)} GPU' if one.gpu else ''}</div></div>"
         for one in found[:8]
@@ -106,7 +106,7 @@ def holders(found: Sequence[Holder]) -> str:
     return f'<div class="sk-note"><b>Largest variables</b>{rows}</div>'
 
 
-def _bar(parts: Iterable[tuple[float, str]], whole: float) -> str:
+def bar(parts: Iterable[tuple[float, str]], whole: float) -> str:
     pieces = (
         f'<div style="width:{100 * size / max(whole, 1):.2f}%;background:{colour}"></div>'
         for size, colour in parts
@@ -119,8 +119,8 @@ def _ram(now: Reading) -> str:
     # The kernel's libraries count as its own here, and as reclaimable in the system's total.
     used = min(use.limit, max(use.limit - use.available, use.process))
     parts = {
-        "cache": (use.cache, _CACHE),
-        "prefetch": (use.prefetch, _PREFETCH),
+        "cache": (use.cache, CACHE),
+        "prefetch": (use.prefetch, PREFETCH),
         "rest of this kernel": (max(0, use.process - use.cache - use.prefetch), _KERNEL),
         "others": (max(0, used - use.process), _OTHERS),
     }
@@ -128,13 +128,13 @@ def _ram(now: Reading) -> str:
         f'<span><i style="background:{colour}"></i>{name} <b>{format_size(size)}</b></span>'
         for name, (size, colour) in parts.items()
     )
-    alarm = f' style="color:{_ALARM}"' if used > 0.85 * use.limit else ""
+    alarm = f' style="color:{ALARM}"' if used > 0.85 * use.limit else ""
     stamp = time.strftime("%H:%M:%S", time.localtime(now.time))
     return (
         f'<div class="sk-ram"><div class="sk-split"><div><span class="sk-big"{alarm}>'
         f'{format_size(used)}</span> <span class="sk-dim">of {format_size(use.limit)} RAM</span>'
         f'</div><div class="sk-dim"><b>streamkit</b> · read at <span class="sk-time">{stamp}</span>'
-        f'</div></div>{_bar(parts.values(), use.limit)}<div class="sk-key">{key}</div></div>'
+        f'</div></div>{bar(parts.values(), use.limit)}<div class="sk-key">{key}</div></div>'
     )
 
 
@@ -161,7 +161,7 @@ def _timeline(
     shapes = []
     for colour, opacity, sizes in (
         (_KERNEL, 0.2, [point.process for point in points]),
-        (_CACHE, 0.45, [point.cache for point in points]),
+        (CACHE, 0.45, [point.cache for point in points]),
     ):
         line = " ".join(f"{x(p.time)},{y(size)}" for p, size in zip(points, sizes, strict=True))
         shapes.append(
@@ -175,7 +175,7 @@ def _timeline(
             continue
         if kind == "release":
             shapes.append(
-                f'<path class="sk-release" d="M{at} {floor + 1}l4 6h-8z" fill="{_ALARM}">'
+                f'<path class="sk-release" d="M{at} {floor + 1}l4 6h-8z" fill="{ALARM}">'
                 f"<title>released {escape(label)}</title></path>"
             )
             continue
@@ -203,15 +203,15 @@ def _timeline(
             else f"this kernel, last {span:.0f} s",
         ),
         f'<text x="{width - 8}" y="{height - 5}" text-anchor="end" opacity=".8">'
-        f'<tspan fill="{_ALARM}">▲</tspan> release</text>',
+        f'<tspan fill="{ALARM}">▲</tspan> release</text>',
     ]
     return f'<svg viewBox="0 0 {width} {height}" role="img">{"".join(shapes)}</svg>'
 
 
-def _tile(title: str, figure: str, aside: str, bar: str, detail: str) -> str:
+def _tile(title: str, figure: str, aside: str, share: str, detail: str) -> str:
     return (
         f'<div class="sk-tile"><div class="sk-dim sk-cut">{escape(title)}</div><b>{figure}</b> '
-        f'<span class="sk-dim">{aside}</span>{bar}<div class="sk-dim sk-cut">{detail}</div></div>'
+        f'<span class="sk-dim">{aside}</span>{share}<div class="sk-dim sk-cut">{detail}</div></div>'
     )
 
 
@@ -221,7 +221,7 @@ def _gpus(use: Usage) -> list[str]:
         others = max(0, (gpu.used or 0) - gpu.reserved)
         parts = [
             (gpu.allocated, _KERNEL),
-            (gpu.reserved - gpu.allocated, _PREFETCH),
+            (gpu.reserved - gpu.allocated, PREFETCH),
             (others, _OTHERS),
         ]
         busy = "" if gpu.utilization is None else f" · {gpu.utilization}% busy"
@@ -231,26 +231,26 @@ def _gpus(use: Usage) -> list[str]:
                 f"GPU {index} · {gpu.name}",
                 format_size(gpu.allocated),
                 f"allocated{total}",
-                _bar(parts, gpu.total or gpu.reserved),
+                bar(parts, gpu.total or gpu.reserved),
                 f"{format_size(gpu.reserved)} reserved{busy}",
             )
         )
-    return tiles or [_tile("GPU", "No GPU", "in use", _bar([], 1), "nothing to free")]
+    return tiles or [_tile("GPU", "No GPU", "in use", bar([], 1), "nothing to free")]
 
 
 def _loader(loading: Loading | None) -> str:
     if loading is None:
-        return _tile("Loader", "Idle", "", _bar([], 1), "no sk.Loader is running")
+        return _tile("Loader", "Idle", "", bar([], 1), "no sk.Loader is running")
     return _tile(
         "Loader" if loading.running else "Loader · last pass",
         f"{loading.rate:,.0f}",
         "images/s",
-        _bar([(loading.waiting, _PREFETCH)], 1),
+        bar([(loading.waiting, PREFETCH)], 1),
         f"waits for data {loading.waiting:.0%} of the time",
     )
 
 
 def _disk(use: Usage) -> str:
     aside = f"of {format_size(use.disk_budget)}" if use.disk_budget else "turned off"
-    bar = _bar([(use.disk, _CACHE)], use.disk_budget)
-    return _tile("Disk cache", format_size(use.disk), aside, bar, "for what does not fit in RAM")
+    share = bar([(use.disk, CACHE)], use.disk_budget)
+    return _tile("Disk cache", format_size(use.disk), aside, share, "for what does not fit in RAM")

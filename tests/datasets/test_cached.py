@@ -110,3 +110,9 @@ def test_a_sample_that_cannot_be_stored_is_still_delivered():
     lock = threading.Lock()
     with pytest.warns(UserWarning, match="cannot be cached"):
         assert sk.CachedDataset([lock])[0] is lock
+
+
+def test_subsets_under_one_key_do_not_share_samples():
+    halves = [torch.utils.data.Subset(range(4), half) for half in ([0, 1], [2, 3])]
+    first, second = (sk.CachedDataset(half, cache_key="v1") for half in halves)
+    assert list(first) + list(second) == [0, 1, 2, 3]

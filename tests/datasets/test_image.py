@@ -205,3 +205,24 @@ def test_small_jpegs_decoded_together_equal_those_decoded_alone(tmp_path):
     with pytest.warns(UserWarning, match=r"20\.jpg"):
         ((together, _),) = sk.Loader(data, 64)
     assert torch.equal(together, torch.stack([image for image, _ in data])) and len(together) == 63
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_collate_fn_may_do_anything_with_its_samples(small_zip, workers):
+    data, stack = sk.ImageDataset(small_zip, T.ToTensor()), torch.utils.data.default_collate
+    ways = [
+        stack,
+        lambda samples: stack(samples[::-1]),
+        lambda samples: stack(samples[:2]),
+        lambda samples: stack([samples[0], *((x + 1, y) for x, y in samples[1:])]),
+        lambda samples: stack(
+            [sample for sample in samples if sample[0].mul_(2).transpose_(1, 2).any()]
+        ),
+        lambda samples: samples[2],
+    ]
+    for way in ways:
+        got = next(
+            iter(DataLoader(data, 3, sampler=[0, 10, 20], collate_fn=way, num_workers=workers))
+        )
+        expected = way([data[i] for i in (0, 10, 20)])
+        assert torch.allclose(got[0], expected[0]) and repr(got[1]) == repr(expected[1])

@@ -44,6 +44,7 @@ def guard(web, url, expected):
         (KAGGLE, {}, {".kaggle/access_token": SECRET}, BEARER),
         (KAGGLE, {"KAGGLE_USERNAME": "ann", "KAGGLE_KEY": SECRET}, {}, BASIC),
         (KAGGLE, {}, {".kaggle/kaggle.json": SAVED}, BASIC),
+        (KAGGLE, {"XDG_CONFIG_HOME": "~/c"}, {"c/kaggle/kaggle.json": SAVED}, BASIC),
         (KAGGLE, {"KAGGLE_CONFIG_DIR": "~/k"}, {"k/kaggle.json": SAVED}, BASIC),
     ],
 )
@@ -160,3 +161,14 @@ def test_bad_input_is_refused_without_being_repeated(url, headers):
     with pytest.raises(DownloadError) as caught:
         Link(url, headers)
     assert SECRET not in f"{caught.value} {caught.value.__context__}"
+
+
+def test_a_token_that_was_set_meanwhile_is_found(web, monkeypatch, tmp_path):
+    guard(web, KAGGLE[1], BEARER)
+    link = Link(KAGGLE[0])
+    with pytest.raises(DownloadError, match="401"):
+        fetch(link)
+    link.close()
+    (tmp_path / "own").write_text(SECRET)
+    monkeypatch.setenv("KAGGLE_API_V1_TOKEN", str(tmp_path / "own"))
+    assert fetch(link) == DATA

@@ -9,7 +9,7 @@ import pytest
 
 from streamkit import DownloadError
 from streamkit.downloads import connection
-from streamkit.downloads.link import Link, is_url
+from streamkit.downloads.link import Link, can_download
 from streamkit.downloads.retry import Transient
 from tests.downloads import mock_hosts
 from tests.downloads.mock_hosts import DATA, answer, fetch, file, redirect, refusal
@@ -207,6 +207,6 @@ def test_unusable_urls(url):
         Link(url)
 
 
-def test_is_url():
-    assert all(map(is_url, [URL, "HTTP://a.test", "hf://a/b/c", "kaggle://a/b"]))
-    assert not any(map(is_url, ["data.zip", "C:\\http://", "s3://a/b"]))
+def test_can_download():
+    assert all(map(can_download, [URL, "HTTP://a.test", "hf://a/b/c", "kaggle://a/b"]))
+    assert not any(map(can_download, ["data.zip", "C:\\http://", "s3://a/b"]))

@@ -51,6 +51,8 @@ loaders = {
 for name, loader in loaders.items():
     seen[name] = {"len": len(loader), "epochs": [run(loader), run(loader)]}
 seen["evaluation"] = [run(ours(size, even_batches=False), False) for size in (1, 8)]
+own = torch.utils.data.DistributedSampler(data)
+seen["own sampler"] = len(run(ours(1, sampler=own))) == len(own)
 seen["unsharded"] = run(ours(8, shard=False), False) if rank == 0 else []
 
 loader = ours(4, True)

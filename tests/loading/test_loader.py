@@ -1,6 +1,10 @@
 import collections
+import dataclasses
 import gc
+import pickle
 import random
+import subprocess
+import sys
 import threading
 import time
 
@@ -177,3 +181,41 @@ def test_notebook_code_works_under_every_start_method(small_zip):
                     print(data.stats.misses - misses)
             """)
             assert printed == "True 30\nTrue 30", method
+
+
+def test_a_dataset_that_grows_between_epochs(small_zip):
+    some = Subset(sk.ImageDataset(small_zip), [0, 1])
+    loader = sk.Loader(some, 2, order="balanced")
+    assert len(list(loader)) == 1
+    some.indices += [10, 11]
+    assert len(loader) == 2 and sorted(int(y) for _, ys in loader for y in ys) == [0, 0, 1, 1]
+
+
+def test_a_pickled_loader_goes_on_alike():
+    list(loader := sk.Loader(range(20), 5, True, num_workers=0))
+    assert order(pickle.loads(pickle.dumps(loader))) == order(loader)
+
+
+def test_a_missing_optional_field_in_any_position():
+    samples = [{"meta": {"a": 1}}, {"meta": None}]
+    assert next(iter(sk.Loader(samples, 2, num_workers=0))) == {"meta": [{"a": 1}, None]}
+
+
+def test_device_reaches_into_dataclasses():
+    Batch = dataclasses.make_dataclass("Batch", ["x"], frozen=True)
+    options = {"collate_fn": lambda b: Batch(torch.tensor(b)), "num_workers": 0}
+    assert next(iter(sk.Loader(range(2), 2, device="meta", **options))).x.is_meta
+
+
+def test_busy_workers_die_with_a_killed_parent():
+    code = """
+import os, time, numpy as np, psutil, streamkit as sk
+slowly = lambda batch: time.sleep(0.3) or batch
+batches = iter(sk.Loader([np.ones(1 << 20)] * 9, num_workers=2, collate_fn=slowly))
+next(batches)
+print(*(child.pid for child in psutil.Process().children()), flush=True)
+os.kill(os.getpid(), 9)
+"""
+    # Its output closes only once the workers, which share it, have gone.
+    done = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, timeout=60)
+    assert len(done.stdout.split()) == 2

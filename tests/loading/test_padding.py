@@ -35,6 +35,11 @@ def test_images_and_masks_keep_their_sizes():
     assert batch["mask"][1, 0].tolist() == [1, 255, 255] and batch["image"].sum() == 27
 
 
+def test_a_value_that_the_type_cannot_hold_widens_it():
+    masks = [torch.ones(n, dtype=torch.uint8) for n in (1, 2)]
+    assert sk.pad_collate(masks, value=-100)[0].tolist() == [[1, -100], [1, 1]]
+
+
 def test_another_axis_is_never_guessed():
     spectra = [{"mel": torch.ones(4, n)} for n in (2, 3)]
     with pytest.raises(ValueError, match=r"\(4, 2\) and \(4, 3\).*axis="):

@@ -60,6 +60,7 @@ def test_two_ranks_then_three(torchrun, tmp_path):
             check_training(seen, name, len(seen))
         for size in (0, 1):
             assert sorted(keys(rank["evaluation"][size] for rank in seen)) == sorted(GOOD)
+        assert all(rank["own sampler"] for rank in seen)
         assert keys([seen[0]["unsharded"]]) == sorted(GOOD)
         assert {rank["budget"] for rank in seen} == {600_000_000 // len(seen)}
         assert all("different datasets" in rank["mismatch"] for rank in seen)

@@ -168,3 +168,32 @@ def test_pipelines_with_their_own_generators_are_reseeded(tmp_path, library):
     data = sk.ImageDataset(twins, noise)
     runs = [list(stream(sk.Loader(data, seed=1, num_workers=n), 2)) for n in (0, 2)]
     assert runs[0] == runs[1] and len({pixels for pixels, _ in runs[0]}) == 12
+    wrapped = torch.utils.data.ConcatDataset([torch.utils.data.Subset(data, range(6))])
+    assert len({pixels for pixels, _ in stream(sk.Loader(wrapped), 2)}) == 12
+    with pytest.warns(UserWarning, match="random steps"):
+        sk.CachedDataset(torch.utils.data.Subset(data.with_transform(AUGMENT), [0]))
+
+
+def test_lightning_starts_at_the_loaded_place():
+    lightning = pytest.importorskip("lightning")
+    seen = []
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch, step):
+            seen.append(batch.tolist())
+
+        def configure_optimizers(self):
+            return None
+
+    loader, resumed = (sk.Loader(range(12), 3, True, num_workers=0) for _ in range(2))
+    next(batches := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    lightning.Trainer(accelerator="cpu", max_epochs=2, **quiet).fit(Model(), resumed)
+    assert seen == [batch.tolist() for batch in (*batches, *loader)]
+
+
+def test_setting_the_epoch_under_way_keeps_a_samplers_place():
+    next(indices := iter(sampler := sk.Sampler(range(9))))
+    sampler.set_epoch(0)  # Lightning does so after the workers have taken their first indices
+    assert indices.state_dict()["position"] == 1

@@ -56,3 +56,9 @@ def test_v1_in_docker(machine, limit, expected):
 def test_a_cpu_quota_limits_the_workers(machine):
     machine("0::/", [("/", "g", "cgroup2 cgroup2 rw")], {"g/cpu.max": "50000 100000"})
     assert system.cpus() == 1
+
+
+def test_a_v1_cpu_quota(machine):
+    contents = {"c/cpu.cfs_quota_us": "50000\n", "c/cpu.cfs_period_us": "100000\n"}
+    machine("3:cpu:/", [("/", "c", "cgroup cgroup rw,cpu")], contents)
+    assert system.cpus() == 1

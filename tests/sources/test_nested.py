@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import streamkit as sk
-from streamkit.sources import locate
+from streamkit.sources import locate, nested
 from tests.data import class_images
 from tests.hosting import hosting
 from tests.sources.archives import contents, noise, overwrite, write
@@ -25,7 +25,7 @@ def test_paths_into_nested_archives(tmp_path, home, outer, inner):
     source = pickle.loads(pickle.dumps(sk.open(path / "d/train.zip/1")))
     assert contents(source) == {n[2:]: d for n, d in noise(6).items() if n[0] == "1"}
     assert source._describe(0) == f"{path}/d/train.zip/1/001.bin"
-    assert source._nearby("train.csv") == (b"table", f"{path}/train.csv")
+    assert nested.nearby(source, "train.csv") == (b"table", f"{path}/train.csv")
     assert locate.read_file(path / "d/train.zip/0/000.bin") == noise(6)["0/000.bin"]
     copies = {p: p.stat().st_mtime_ns for p in home.glob("unpacked/*") if p.suffix != ".lock"}
     assert len(copies) == (outer in ("deflated", "tar.gz")) + (inner == "tar.gz")
@@ -38,8 +38,8 @@ def test_nearby_takes_the_nearest(tmp_path):
     files = {"a/b/x": b"", "a/t.csv": b"near", "t.csv": b"far", "t.csv.zip": table}
     (tmp_path / "beside.csv").write_bytes(b"beside")
     source = sk.open(write(tmp_path / "comp.zip", "stored", files))._under("a/b")
-    found = [source._nearby(name)[0] for name in ("t.csv", "beside.csv", "t.csv.zip/t.csv")]
-    assert found == [b"near", b"beside", b"zipped"] and source._nearby("absent.csv") is None
+    found = [nested.nearby(source, name)[0] for name in ("t.csv", "beside.csv", "t.csv.zip/t.csv")]
+    assert found == [b"near", b"beside", b"zipped"] and nested.nearby(source, "absent.csv") is None
 
 
 def test_spooling_checks_space_and_checksum(tmp_path, home, monkeypatch):
@@ -100,7 +100,7 @@ def test_lists_globs_and_ranges(tmp_path):
         assert contents(source) == files and source.names == sorted(files)
         assert source._under("1").open("004.bin").read() == files["1/004.bin"]
         assert source._describe(source._find("1/004.bin")).endswith("s-01.x/1/004.bin")
-        assert source._sizes.tolist() == [2000] * 9 and source._nearby("all.zip")
+        assert source._sizes.tolist() == [2000] * 9 and nested.nearby(source, "all.zip")
     assert sk.open(folder / "*.x/2").names == ["002.bin", "005.bin", "008.bin"]
     assert sk.open(parts)._identity != sk.open(parts[:2])._identity
     for location, fault in (([], "empty"), (folder / "*.zip", "matches nothing")):
@@ -143,7 +143,7 @@ def test_remote(tmp_path):
             host.requests = 0
             assert source._is_remote and contents(source) == files and not host.requests
         source = sk.open(f"{host.url}/deflated.zip/in.zip")
-        assert contents(source) == files and source._nearby("t.csv")[0] == b"table"
+        assert contents(source) == files and nested.nearby(source, "t.csv")[0] == b"table"
         assert locate.read_file(f"{host.url}/stored.zip/t.csv") == b"table"
 
 

@@ -2,6 +2,7 @@ import errno
 import os
 import pickle
 import random
+import shutil
 import zipfile
 
 import pytest
@@ -176,3 +177,29 @@ def test_a_gigabyte_at_50_ms_a_request(host, tmp_path):
     print(f"first batch {first / size:.2%}, epoch {host.sent / size:.4f}x")
     assert size > 1e9 and count == 5000 and host.most_active >= 8
     assert first < 0.03 * size and host.sent <= 1.1 * size
+
+
+def test_an_asynchronous_store_works_in_forked_workers(tmp_path):
+    fsspec = pytest.importorskip("fsspec")
+    content = write_zip(tmp_path / "a.zip", blobs(0)).read_bytes()
+
+    class Store(pytest.importorskip("fsspec.asyn").AsyncFileSystem):
+        async def _info(self, path, **options):
+            return {"type": "file", "size": len(content), "ETag": "1"}
+
+        async def _cat_file(self, path, start=None, end=None, **options):
+            return content[start:end]
+
+    fsspec.register_implementation("store", Store, clobber=True)
+    data = sk.StreamDataset("store://bucket/a.zip", {"x": "{key}.bin"})
+    batches = DataLoader(data, 8, num_workers=1, timeout=30, multiprocessing_context="fork")
+    assert [x for batch in batches for x in batch["x"]] == list(blobs(0).values())
+
+
+def test_a_file_may_be_renumbered_by_a_new_mount(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "mount_type", lambda path: "nfs4" if ".zip" in str(path) else "ext4")
+    source = sk.open(path := write_zip(tmp_path / "a.zip", blobs(0)))
+    source.close()
+    os.replace(shutil.copy2(path, tmp_path / "copy"), path)
+    assert source.read("d/05.bin") == blobs(0)["d/05.bin"]
+    assert source.open("d/06.bin").read() and sk.open(path)._identity == source._identity

@@ -10,7 +10,7 @@ from streamkit.sources import limits, patterns
 from streamkit.sources.formats import is_sample, open_archive
 from streamkit.sources.ordering import span, spelling
 from streamkit.sources.reader import ArchiveReader
-from streamkit.sources.source import Source
+from streamkit.sources.source import Place, Source
 from streamkit.sources.tars import TarReader
 
 
@@ -66,7 +66,7 @@ def _enter(whole: Source, name: str, encoding: str | None, notes: list[str], dep
 
 def nearby(source: Source, path: str) -> tuple[bytes, str] | None:
     """The bytes and description of a file in `source`, or in the nearest place above it."""
-    places = [partial(inside, source), *source._above]
+    places: list[Place] = [partial(inside, source), *source._above]
     return next(filter(None, (place(path) for place in places)), None)
 
 

@@ -33,6 +33,7 @@ def ratios(results):
             speeds = {
                 name: [run[measure] ** (-1 if measure in SECONDS else 1) for run in runs]
                 for name, runs in found.items()
+                if name not in LIMITS
             }
             if ours in found and (present := [name for name in rivals if name in found]):
                 best = max(present, key=lambda name: median(speeds[name]))

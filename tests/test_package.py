@@ -50,3 +50,18 @@ def test_demo_reports_five_folds(tmp_path, capsys, monkeypatch, own):
 def test_the_command_reports_an_error_in_one_line(tmp_path, capsys):
     assert main(["demo", str(tmp_path / "nope.zip")]) == 1
     assert re.fullmatch(r"streamkit: .*nope\.zip.*\n", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    "mistake, advice",
+    [
+        (lambda path: sk.open(f"{path}x"), "^SourceError.*does not exist"),
+        (lambda path: sk.ImageDataset(path, "train.csv"), "labels="),
+        (lambda path: sk.Loader(next(sk.folds(sk.ImageDataset(path)))), r"fold\.train"),
+        (lambda path: sk.configure(memory=2), "'2GB'"),
+    ],
+)
+def test_usual_mistakes_get_advice(small_zip, mistake, advice):
+    with pytest.raises((sk.StreamkitError, TypeError, ValueError)) as caught:
+        mistake(small_zip)
+    assert re.search(advice, repr(caught.value))

@@ -95,10 +95,9 @@ class CachedDataset(PreparedDataset):
 def require_map_style(dataset: Any, user: str) -> None:
     mapped = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if not mapped or isinstance(dataset, str | IterableDataset):
-        raise TypeError(
-            f"{user} needs a dataset with a length and an index, not a {type(dataset).__name__}. "
-            "For a folder or archive, pass sk.ImageDataset(path)."
-        )
+        kind, hint = type(dataset).__name__, "For a folder or archive, pass sk.ImageDataset(path)"
+        hint = "Pass fold.train or fold.val" if kind == "Fold" else hint
+        raise TypeError(f"{user} needs a dataset with a length and an index, not a {kind}. {hint}.")
 
 
 def catalog_of(dataset: Any) -> Catalog:

@@ -28,10 +28,9 @@ class Plan:
         written = steps.flatten(transform)
         for step in written:
             if not callable(step):
-                raise TypeError(
-                    f"A transform must be callable, not {step!r}. "
-                    "Put a list of steps in torchvision.transforms.Compose."
-                )
+                hint = "Put a list of steps in torchvision.transforms.Compose"
+                hint = hint if isinstance(step, list | tuple) else "A table goes in labels="
+                raise TypeError(f"A transform must be callable, not {type(step).__name__}. {hint}.")
             if isinstance(step, type):
                 raise TypeError(f"{step.__name__} is a class. Write {step.__name__}().")
         self._transform = transform

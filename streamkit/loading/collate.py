@@ -82,7 +82,7 @@ def _require_alike(found: list[Any], what: str, name: Callable[[int], str]) -> N
             raise ValueError(
                 f"Samples in one batch have different {what}: {name(0)} has {found[0]} and "
                 f"{name(position)} has {value}. Make them alike with size= or a transform such as "
-                "Resize((224, 224)), or pass a collate_fn."
+                "Resize((224, 224)), or pass collate_fn=sk.pad_collate."
             )
 
 

@@ -44,8 +44,8 @@ def configure(
         sk.configure(memory="2GB", disk="20GB")
     """
     for size in (memory, disk):
-        if size is not None:
-            parse_size(size, 0)
+        if size is not None and 0 < parse_size(size, 0) < 1000 and not isinstance(size, str):
+            raise ValueError(f"A budget of {size} means bytes. Write '{size}GB' or '{size}MB'.")
     limits = {"max_depth": max_depth, "max_members": max_members, "max_pixels": max_pixels}
     for name, value in limits.items():
         if value is not None and not (isinstance(value, numbers.Real) and value >= 0):

@@ -111,7 +111,10 @@ def _sources(location: object, encoding: str | None, notes: list[str]) -> Iterat
         raise SourceError(f"{written!r} is not a path. Give the path of a folder or archive.")
     for text in patterns.expand(written):
         with _explained(text):
-            reader, inner = _reader(text, encoding)
+            try:
+                reader, inner = _reader(text, encoding)
+            except _Absent as error:  # whose name would head the traceback
+                raise SourceError(str(error)) from None
             above: list[Place] = [partial(inside, Source(reader))]
             if not patterns.is_url(text):
                 folders = Path(os.path.expanduser(reader.location)).parents
@@ -158,6 +161,8 @@ def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:
         )
     where = "" if os.path.isabs(os.path.expanduser(text)) else f" (looked in {os.getcwd()})"
     fault = "does not exist" + " and matches nothing" * patterns.is_glob(text)
+    if text.startswith("/content/drive/") and not os.path.isdir("/content/drive/MyDrive"):
+        raise _Absent(f'{text} {fault}. Mount Drive: google.colab.drive.mount("/content/drive").')
     raise _Absent(f"{text} {fault}{where}. Check the path, or download it first.")
 
 

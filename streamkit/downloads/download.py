@@ -36,13 +36,11 @@ def download(
         def tick() -> None:
             nonlocal shown
             if shown is None:
-                if not task.fetching:
+                # Not before the host has answered: a notebook's bar keeps its first length.
+                if not task.fetching or not (task.total or task.done):
                     return
                 shown = stack.enter_context(bar(task.name, task.total, show=progress))
                 # Bytes from an earlier run must not count towards the speed.
-                shown.n = shown.last_print_n = shown.initial = task.done
-            if shown.total != task.total:  # a notebook's bar learns its length only this way
-                shown.reset(task.total)
                 shown.n = shown.last_print_n = shown.initial = task.done
             shown.total, shown.desc = task.total, task.name
             shown.update(task.done - shown.n)

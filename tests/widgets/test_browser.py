@@ -1,6 +1,4 @@
 import re
-import sys
-from pathlib import Path
 
 from tests.widgets.browser import notebook_page, run_all
 
@@ -25,8 +23,8 @@ order = ["training"]
 ]
 
 
-def test_the_panel_moves_and_releases_during_a_running_cell(kernel_python, tmp_path):
-    classic = kernel_python != Path(sys.executable)
+def test_the_panel_moves_and_releases_during_a_running_cell(kernel_python, tmp_path, request):
+    classic = request.node.callspec.id == "colab"
     with notebook_page(kernel_python, classic, tmp_path, CELLS) as page:
         run_all(page, classic)
         page.get_by_text("training began").wait_for()

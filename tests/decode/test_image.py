@@ -127,6 +127,7 @@ def test_a_missing_codec_is_no_bad_sample(tmp_path):
         sk.ImageDataset(path, on_error="skip")[0]
 
 
+@pytest.mark.skipif(".avif" not in Image.registered_extensions(), reason="needs Pillow 11.3")
 def test_every_corpus_image(corpus):
     root = corpus / "image-formats"
     data = sk.ImageDataset(root, labels=None)

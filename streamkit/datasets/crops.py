@@ -49,14 +49,11 @@ class Crop:
         _, height, width = planes.shape
         resizes = steps.kind(self._step) == "RandomResizedCrop"
         box = self._box(height, width, draws) if resizes else self._size
-        if box is None:
-            (high, wide), central = self._fallback(height, width), True
-        else:
-            (high, wide), central = box, False
+        high, wide = box or self._fallback(height, width)
         if high > height or wide > width:
             raise ValueError(f"A crop of {self._size} is larger than the image, {(height, width)}")
-        top = (height - high) // 2 if central else int(draws[0] * (height - high + 1))
-        left = (width - wide) // 2 if central else int(draws[1] * (width - wide + 1))
+        top = (height - high) // 2 if box is None else int(draws[0] * (height - high + 1))
+        left = (width - wide) // 2 if box is None else int(draws[1] * (width - wide + 1))
         cropped = planes[:, top : top + high, left : left + wide]
         if (high, wide) == self._size:
             return cropped.copy()  # a view would keep the whole image

@@ -157,17 +157,18 @@ def form_after(step: Any, form: Form) -> Form:
 
 
 def _fill(target: np.ndarray, pixels: Pixels, rows: slice, flips: np.ndarray | None) -> None:
+    flips = None if flips is None else flips[rows]
     if not isinstance(pixels, Separate) or target[0].size < _LARGE:
-        target[...] = pixels[rows] if flips is None else flip(pixels[rows], flips[rows])
+        target[...] = flip(pixels[rows], flips)
         return
     for at, image in enumerate(pixels.images[rows]):
-        mirrored, upended = (False, False) if flips is None else flips[rows][at]
+        mirrored, upended = (False, False) if flips is None else flips[at]
         target[at] = image[:, :: -1 if upended else 1, :: -1 if mirrored else 1]
 
 
-def flip(images: np.ndarray, flips: np.ndarray) -> np.ndarray:
+def flip(images: np.ndarray, flips: np.ndarray | None) -> np.ndarray:
     """A copy with the chosen images mirrored (column 0 of `flips`) and upended (column 1)."""
-    if not flips.any():
+    if flips is None or not flips.any():
         return images
     images = images.copy()
     if (mirrored := flips[:, 0]).any():

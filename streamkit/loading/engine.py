@@ -138,7 +138,7 @@ class Engine:
         tail, allocate = batch.tail, self._allowance.buffers.allocate
         if self._quick and tail.factors:
             # In the training thread, torch's own threads are free to help.
-            pixels = batch.pixels[:] if batch.flips is None else flip(batch.pixels[:], batch.flips)
+            pixels = flip(batch.pixels[:], batch.flips)
             images = torch.from_numpy(allocate(pixels.shape, np.float32))
             tail.on_tensor(torch.from_numpy(pixels), None, tail.factors, images)
         else:

@@ -138,7 +138,7 @@ class Loader:
         transfer = None if self._device is None else Transfer(self._device)
         engine = Engine(maker, jobs, self.num_workers, self._context, self._allowance, transfer)
         self._engines.add(engine)
-        yield from self._pass(engine, jobs, transfer.deliver if transfer else lambda batch: batch)
+        yield from self._pass(engine, jobs, transfer)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, counted from 0. Example: ``loader.set_epoch(3)``."""
@@ -184,7 +184,7 @@ class Loader:
             if engine.overdrawn:
                 engine.stop()
 
-    def _pass(self, engine: Engine, jobs: Pass, deliver: Callable[[Any], Any]) -> Iterator[Any]:
+    def _pass(self, engine: Engine, jobs: Pass, transfer: Transfer | None) -> Iterator[Any]:
         last, batches = time.perf_counter(), len(jobs)
         bar = bars.bar("Loading", batches, "batches") if self._progress else None
         try:
@@ -193,7 +193,8 @@ class Loader:
                 asked = time.perf_counter()
                 ready = engine.take()
                 # In a list, so that this frame does not keep the batch once the user drops it.
-                batch, count = [deliver(ready.batch)], ready.samples
+                batch = [transfer.deliver(ready.batch) if transfer else ready.batch]
+                count = ready.samples
                 del ready
                 now = time.perf_counter()
                 registry.deliveries.append(registry.Delivery(now, count, now - last, now - asked))

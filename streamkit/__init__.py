@@ -18,9 +18,10 @@ from streamkit.errors import (
 )
 
 if TYPE_CHECKING:
+    from streamkit.budgets.configure import configure
+    from streamkit.budgets.usage import usage
     from streamkit.datasets.cached import CachedDataset
     from streamkit.datasets.celeba import CelebA
-    from streamkit.datasets.fields import Field
     from streamkit.datasets.folds import Fold, folds
     from streamkit.datasets.image import ImageDataset
     from streamkit.datasets.pack import pack
@@ -29,13 +30,12 @@ if TYPE_CHECKING:
     from streamkit.loading.loader import Loader
     from streamkit.loading.padding import pad_collate
     from streamkit.loading.sampler import Sampler
-    from streamkit.memory.configure import configure
     from streamkit.memory.guard import guard
     from streamkit.memory.hook import EmptyCacheHook
     from streamkit.memory.release import release
-    from streamkit.memory.usage import usage
-    from streamkit.sources.locate import open as open
+    from streamkit.records.fields import Field
     from streamkit.sources.source import Source
+    from streamkit.sources.source import open as open
     from streamkit.widgets.download import Download
     from streamkit.widgets.monitor import monitor
 
@@ -76,23 +76,23 @@ _MODULES = {
     "CelebA": "datasets.celeba",
     "Download": "widgets.download",
     "EmptyCacheHook": "memory.hook",
-    "Field": "datasets.fields",
+    "Field": "records.fields",
     "Fold": "datasets.folds",
     "ImageDataset": "datasets.image",
     "Loader": "loading.loader",
     "Sampler": "loading.sampler",
     "Source": "sources.source",
     "StreamDataset": "datasets.stream",
-    "configure": "memory.configure",
+    "configure": "budgets.configure",
     "download": "downloads.download",
     "folds": "datasets.folds",
     "guard": "memory.guard",
     "monitor": "widgets.monitor",
-    "open": "sources.locate",
+    "open": "sources.source",
     "pack": "datasets.pack",
     "pad_collate": "loading.padding",
     "release": "memory.release",
-    "usage": "memory.usage",
+    "usage": "budgets.usage",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

@@ -1,15 +1,19 @@
 """The settings of this process: what `configure` set, else the environment, else a default."""
 
 import getpass
+import math
+import numbers
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from streamkit.units import parse_size
+Size = int | float | str
 
-chosen: dict[str, Any] = {}
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(%|[kmgt]i?b?|b|)", re.IGNORECASE)
+
+chosen: dict[str, Size] = {}
 
 # Far above what datasets hold, and low enough that a hostile or broken file is refused quickly.
 LIMITS = {
@@ -18,6 +22,26 @@ LIMITS = {
     "max_member_size": 64 << 30,
     "max_pixels": 1_000_000_000,
 }
+
+
+def parse_size(size: Size, whole: int) -> int:
+    """Turn bytes, ``"2GB"``, ``"512MiB"`` or ``"40%"`` (of `whole`) into bytes."""
+    if isinstance(size, str):
+        if match := _SIZE.fullmatch(size.strip()):
+            number, unit = float(match[1]), match[2].lower()
+            if unit != "%":
+                power = "bkmgt".index(unit[:1] or "b")
+                return int(number * (1024 if "i" in unit else 1000) ** power)
+            if number <= 100:
+                return int(whole * number / 100)
+    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
+        number = float(size)
+        # 0.5 is more likely meant as a share than as half a byte.
+        if math.isfinite(number) and (number == 0 or number >= 1):
+            return int(number)
+    raise ValueError(
+        f"{size!r} is not a size. Give a number of bytes, or text like '2GB', '512MiB' or '40%'."
+    )
 
 
 def limit(name: str) -> int:
@@ -45,7 +69,7 @@ def ranks() -> int:
 def home() -> Path:
     """The folder asked for as scratch space. It may not exist or be writable: see `scratch`."""
     if path := chosen.get("home") or os.environ.get("STREAMKIT_HOME"):
-        return Path(path).expanduser().absolute()
+        return Path(str(path)).expanduser().absolute()
     import platformdirs
 
     return platformdirs.user_cache_path("streamkit")

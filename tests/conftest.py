@@ -5,18 +5,23 @@ from pathlib import Path
 import pytest
 
 from streamkit import settings
+from streamkit.memory import registry
+from streamkit.memory.ledger import ledger
 from tests.data import class_images, write_zip
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path_factory, monkeypatch):
-    """Give every test its own scratch folder and default settings."""
+    """Give every test its own scratch folder, default settings and an empty budget."""
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("STREAMKIT_HOME", str(folder))
     for name in ("STREAMKIT_MEMORY", "STREAMKIT_DISK"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks the internet
     settings.chosen.clear()
+    for holder in registry.holders:  # of earlier tests, until the garbage collector gets to them
+        holder.release()
+    ledger().read_settings(lambda: 0)
     return folder
 
 

@@ -63,3 +63,7 @@ def sound(frames, rate, format="WAV", **options):
 
 def nifti(voxels, affine):
     return pytest.importorskip("nibabel").Nifti1Image(voxels, affine).to_bytes()
+
+
+def cache_of(dataset):
+    return dataset.__streamkit_pipeline__().stage.cache

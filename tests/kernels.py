@@ -33,6 +33,14 @@ class Kernel:
         )
         return "".join(output).strip()
 
+    def start(self, code):
+        """Return once the cell is running."""
+        sent = self.client.execute(f"print(end='started', flush=True)\n{textwrap.dedent(code)}")
+        while True:
+            message = self.client.get_iopub_msg(timeout=60)
+            if message["msg_type"] == "stream" and message["parent_header"]["msg_id"] == sent:
+                return
+
 
 @contextlib.contextmanager
 def kernel(python=sys.executable):

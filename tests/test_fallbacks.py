@@ -13,7 +13,7 @@ for name in "memfd_create pread preadv pwrite sched_getaffinity waitid posix_fal
 del mmap.MADV_REMOVE, mmap.MADV_HUGEPAGE, signal.SIGUSR2, os.fork
 sys.modules["fcntl"] = None
 multiprocessing.set_start_method("spawn")
-from streamkit import files
+from streamkit.util import files
 files.PROC = pathlib.Path("/no-such-folder")
 """
 
@@ -22,6 +22,7 @@ JOB = """
     from torchvision import transforms as T
     from torchvision.datasets import ImageFolder
     from tests.data import archive_of, class_images, write_folder
+    from tests.data import cache_of
     from tests.hosting import hosting
 
     work = pathlib.Path(sys.argv[1])
@@ -38,7 +39,7 @@ JOB = """
             for loader in [sk.Loader(data, 8, num_workers=1)] * (1 if extra else 2):
                 close = torch.allclose(torch.cat([x for x, _ in loader]), expected, atol=1e-6)
                 results.append([close, data.stats.misses, sk.usage().cache > 0])
-            in_a_file = data._cache.ram.file.path is not None
+            in_a_file = cache_of(data).ram.file.path is not None
             sk.release()
             results.append([in_a_file, sk.usage().cache])
     print(json.dumps(results))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import streamkit as sk
-from streamkit import files
+from streamkit.util import files
 from tests.downloads.server import Host
 
 STORED = Path(__file__).with_name("formats")

@@ -1,148 +1,101 @@
-"""What all datasets share: views, counts, skipping and pickling."""
+"""The members that every dataset has. Each is a thin face on the dataset's pipeline."""
 
 import operator
 import os
 import pickle
 import threading
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, SupportsIndex, TypeVar
 
 import cloudpickle
 import numpy as np
 import torch.utils.data
 from PIL import Image
 
-from streamkit import progress
-from streamkit.datasets import preview, summary
-from streamkit.datasets.labels import Catalog, examples
-from streamkit.datasets.lengths import lengths_of
-from streamkit.datasets.table import find_column
-from streamkit.datasets.tally import Stats, Tally
-from streamkit.errors import LabelError, SampleError, StreamkitError
+from streamkit.cache.cache import CacheCap
+from streamkit.display import preview, summary
+from streamkit.display.printed import printed
+from streamkit.errors import LabelError, SampleError
 from streamkit.memory import registry, system
-from streamkit.memory.cache import Cache, Cap
-from streamkit.sources.names import Names
-from streamkit.units import Size, parse_size
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future
-
-    from streamkit.sources.source import Source
+from streamkit.pipeline.batching import PixelBatch
+from streamkit.pipeline.cached_stage import CachePolicy
+from streamkit.pipeline.explanation import explain
+from streamkit.pipeline.pairs import pairs_of
+from streamkit.pipeline.pipeline import Pipeline
+from streamkit.pipeline.tally import Stats
+from streamkit.records.lengths import LengthsBy
+from streamkit.settings import Size, parse_size
+from streamkit.tables.catalog import Catalog
+from streamkit.transforms.step import Transform
+from streamkit.util import progress
+from streamkit.util.names import Names
+from streamkit.util.text import examples
 
 Self = TypeVar("Self", bound="BaseDataset")
+# Positions, a mask or keys.
+Selection = Iterable[int] | Iterable[bool] | Iterable[str]
 
 _pickling = threading.local()
 
 
 class BaseDataset(torch.utils.data.Dataset[Any]):
-    """A view of some rows of a catalog.
+    """A sample's type depends on the transform, so to a type checker it may be anything."""
 
-    An *index* is a position in this view; a *row* is a position in the catalog, which all views
-    share. A *seed* is given by `Loader`; without one, transforms draw from the global generators.
-    """
+    _keys: Names | None
+    _targets: np.ndarray | None
 
-    _cache: Cache | None = None
-
-    def __init__(
-        self,
-        name: str,
-        catalog: Catalog,
-        cache: bool | Size,
-        on_error: str,
-        max_skipped: int | None,
-    ) -> None:
-        if on_error not in ("raise", "skip"):
-            raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
-        count = len(catalog.keys)
-        self._name, self._catalog, self._rows = name, catalog, np.arange(count)
-        self._tally = Tally(count)
-        # For each transform, what loaders found a sample to weigh. Views share it.
-        self._weights: dict[int, tuple[int, int]] = {}
-        self._skips = on_error == "skip"
-        self._max_skipped = max(100, count // 100) if max_skipped is None else max_skipped
-        self._cached, self._cap = bool(cache), None
-        if cache and not isinstance(cache, bool):
-            group = int.from_bytes(os.urandom(7), "little") + 1
-            self._cap = Cap(parse_size(cache, system.ram().limit), group)
-        registry.datasets.add(self)
-
-    # What each kind of dataset provides
-
-    def _samples(self, rows: list[int], seeds: Sequence[int | None]) -> dict[int, Any]:
-        """Whole samples by their position in `rows`. Skipped ones are missing."""
-        raise NotImplementedError
-
-    def _verify(self, row: int) -> None:
-        """Read and decode one sample, bypassing the cache and the transform."""
-        raise NotImplementedError
-
-    def _picture(self, row: int) -> Image.Image:
-        raise NotImplementedError
-
-    def _estimate(self, rows: np.ndarray) -> float | None:
-        """The mean size of these rows in the cache, if it can be had without user code."""
-        return None
-
-    def _set_transform(self, transform: Any) -> None:
+    def __init__(self, pipeline: Pipeline, transform: Transform) -> None:
+        """`transform` is the user's own, where `pipeline` may have a default in place of None."""
         self._transform = transform
+        self._adopt(pipeline)
 
-    def _user_code(self) -> list[str]:
-        """What keeps this dataset out of threads: code that may hold the GIL or draw numbers."""
-        raise NotImplementedError
+    def __streamkit_pipeline__(self) -> Pipeline:
+        if (pipeline := self._pipeline.current()) is not self._pipeline:
+            self._adopt(pipeline)
+        return pipeline
 
-    def _explain(self) -> list[str]:
-        raise NotImplementedError
-
-    def _files(self) -> "list[tuple[Source, np.ndarray]]":
-        """For each file of a sample: its source, and each row's position there, or -1."""
-        return []
-
-    def _measurable(self) -> "dict[str, tuple[Source, np.ndarray, str]]":
-        """The fields whose headers state a length, as in `_files`, with their decoders."""
-        return {}
-
-    def _slots(self, rows: np.ndarray) -> np.ndarray:
-        """Where the cache keeps these rows."""
-        return rows
-
-    def _share_decoding(self, other: Any) -> None:
-        """Learn that `other`, a view with another transform, will want the same samples."""
-
-    def _describe(self, row: int) -> str:
-        return f"sample {self._catalog.keys[row]!r} of {self._name}"
-
-    # The public members
+    def __streamkit_catalog__(self) -> Catalog:
+        return self._pipeline.catalog()
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._pipeline)
 
     def __getitem__(self, index: int) -> Any:
         if isinstance(index, slice):
             return self.subset(range(len(self))[index])
-        return self._some_samples([operator.index(index)])[0]
+        return self._some_samples(self._positions([operator.index(index)]))[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """A batch for torch's ``DataLoader``: shorter by what was skipped, but never empty."""
-        if self._is_overridden():
+        if has_own_getitem(self):
             return [self[index] for index in indices]
-        return self._some_samples(indices)
+        pipeline, positions = self.__streamkit_pipeline__(), self._positions(indices)
+        # With draws elsewhere too, only running as written keeps them in torchvision's order.
+        only_tail = not (pipeline.plan.middle or pipeline.user_code())
+        if len(positions) and pipeline.labels and only_tail:
+            batch = pipeline.run(positions).batch()
+            if isinstance(batch, PixelBatch):
+                return pairs_of(batch)
+            if batch:
+                return list(batch.values())
+        return self._some_samples(positions)
 
     def __iter__(self) -> Iterator[Any]:
-        for index, row in enumerate(self._rows):
-            if self._is_overridden():
+        for index in range(len(self)):
+            if has_own_getitem(self):
                 yield self[index]
             else:
-                yield from self._samples([int(row)], [None]).values()
+                yield from self.__streamkit_pipeline__().run(np.array([index])).samples().values()
 
     @property
-    def transform(self) -> Any:
+    def transform(self) -> Transform:
         """The transform, which can be replaced: ``data.transform = other``."""
         return self._transform
 
     @transform.setter
-    def transform(self, transform: Any) -> None:
-        self._set_transform(transform)
+    def transform(self, transform: Transform) -> None:
+        self._adopt(self._pipeline.with_transform(self._or_default(transform)))
+        self._transform = transform
 
     @property
     def keys(self) -> Names:
@@ -150,8 +103,8 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
 
         Example: ``dict(zip(fold.val.keys, predictions))``.
         """
-        if "_keys" not in vars(self):
-            self._keys = self._catalog.keys.take(self._rows)
+        if self._keys is None:
+            self._keys = self._pipeline.records.catalog.keys.take(self._pipeline.rows)
         return self._keys
 
     @property
@@ -160,15 +113,15 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
 
         Example: ``np.bincount(data.targets)``.
         """
-        if "_targets" not in vars(self):
-            self._targets = self._catalog.targets[self._rows]
+        if self._targets is None:
+            self._targets = self._pipeline.records.catalog.targets[self._pipeline.rows]
             self._targets.flags.writeable = False
         return self._targets
 
     @property
     def classes(self) -> list[str]:
         """The class names in label order. Example: ``data.classes[label]``."""
-        return self._catalog.classes
+        return self._pipeline.records.catalog.classes
 
     @property
     def class_to_idx(self) -> dict[str, int]:
@@ -181,7 +134,7 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
 
         Example: ``data.stats.misses == len(data)`` once everything was decoded once.
         """
-        return self._tally.stats
+        return self._pipeline.origin.tally.stats
 
     @property
     def skipped(self) -> list[str]:
@@ -189,25 +142,23 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
 
         Example: ``print(data.skipped)`` after an epoch.
         """
-        return list(self._catalog.keys.take(self._rows[self._tally.skipped[self._rows]]))
+        return list(self._pipeline.skipped())
 
-    def subset(self: Self, indices: Any) -> Self:
+    def subset(self: Self, indices: Selection) -> Self:
         """A view of the samples at these positions, under this mask, or with these keys.
 
         Example: ``small = data.subset(range(1000))``.
         """
-        return self._view(self._rows[self._positions(indices)])
+        return self._view(self._pipeline.take(self._positions(indices)), self._transform)
 
-    def with_transform(self: Self, transform: Any) -> Self:
+    def with_transform(self: Self, transform: Transform) -> Self:
         """A view with another transform. Where their cached steps agree, they share the cache.
 
         Example: ``val = data.with_transform(val_transform)``.
         """
-        view = self._view(self._rows)
-        view._set_transform(transform)
-        return view
+        return self._view(self._pipeline.with_transform(self._or_default(transform)), transform)
 
-    def lengths(self, by: Any = None) -> np.ndarray:
+    def lengths(self, by: LengthsBy = None) -> np.ndarray:
         """Each sample's length, found without decoding it.
 
         Args:
@@ -218,20 +169,14 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
 
         Example: ``short = clips.subset(clips.lengths() < 30)``.
         """
-        return lengths_of(self, by)
+        return self._pipeline.lengths(by)
 
     def explain(self) -> str:
         """Say which steps are cached, which run for each sample or batch, and why.
 
         The text is printed, and also returned. Example: ``data.explain()``.
         """
-        code = self._user_code()
-        where = f"worker processes, because of {', '.join(code)}" if code else "threads"
-        lines = [*self._explain(), f"Loader uses:     {where}"]
-        if not self._cached:
-            lines.append("Nothing is kept, because cache=False.")
-        print(text := "\n".join(lines))
-        return _Printed(text)
+        return printed(explain(self.__streamkit_pipeline__()))
 
     def check(self) -> dict[str, str]:
         """Decode every sample, and return the bad ones: each key with its fault.
@@ -241,9 +186,9 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
         """
         bad = {}
         with progress.bar("Checking", len(self), "samples") as bar:
-            for row, key in zip(self._rows.tolist(), self.keys, strict=True):
+            for row, key in zip(self._pipeline.rows.tolist(), self.keys, strict=True):
                 try:
-                    self._verify(row)
+                    self._pipeline.records.load(row)
                 except SampleError as error:
                     bad[key] = str(error)
                 bar.update()
@@ -255,30 +200,31 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
         Example: ``data.show()`` as the last line of a cell.
         """
         picked = np.unique(np.linspace(0, len(self) - 1, min(count, len(self))).astype(int))
-        rows = self._rows[picked].tolist()
-        return preview.grid(rows, self._picture, self._catalog)
+        records = self._pipeline.records
+        return preview.grid(self._pipeline.rows[picked].tolist(), records.load, records.catalog)
 
     def close(self) -> None:
         """Free the cache's RAM and close the files. A later read opens them again.
 
         Example: ``data.close()``.
         """
-        if self._cache:
-            self._cache.shrink()
-        for source, _ in self._files():
-            source.close()
+        self._pipeline.close()
 
     def __repr__(self) -> str:
         classes = f"{len(self.classes):,} classes, " if self.classes else ""
         return (
-            f"<{type(self).__name__} {self._name!r}: {len(self):,} samples, {classes}"
-            f"{self._cached_share():.0%} cached>"
+            f"<{type(self).__name__} {self._pipeline.records.name!r}: {len(self):,} samples, "
+            f"{classes}{self._pipeline.cached_share():.0%} cached>"
         )
 
     def _repr_html_(self) -> str:
-        return summary.html(self)
+        pipeline = self._pipeline
+        sizes = pipeline.decoded_size(), pipeline.cached_share()
+        return summary.dataset_card(
+            type(self).__name__, pipeline.records.name, pipeline.catalog(), *sizes
+        )
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         # A plain DataLoader pickles its dataset for spawned workers, and pickle cannot carry
         # lambdas, or classes defined in a notebook.
         if getattr(_pickling, "active", False):
@@ -289,31 +235,25 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
         finally:
             _pickling.active = False
 
-    # Shared machinery
+    def _or_default(self, transform: Transform) -> Transform:
+        return transform
 
-    def _is_overridden(self) -> bool:
-        """Whether a subclass has its own ``__getitem__``, which the fast paths must not bypass."""
-        return type(self).__getitem__ is not BaseDataset.__getitem__
+    def _adopt(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._keys = None
+        self._targets = None
+        registry.datasets.add(pipeline)
 
-    def _view(self: Self, rows: np.ndarray) -> Self:
+    def _view(self: Self, pipeline: Pipeline, transform: Transform) -> Self:
         view = object.__new__(type(self))
-        vars(view).update(vars(self), _rows=rows)
-        for derived in ("_keys", "_targets"):
-            vars(view).pop(derived, None)
-        registry.datasets.add(view)
+        vars(view).update(vars(self))  # with whatever a subclass has added
+        BaseDataset.__init__(view, pipeline, transform)
         return view
 
-    def _positions(self, indices: Any) -> np.ndarray:
-        """Check positions, a mask or keys, and turn them into positions."""
+    def _positions(self, indices: Selection) -> np.ndarray:
         picked = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
         if picked.dtype.kind in "UO" and all(isinstance(key, str) for key in picked):
-            position = {key: index for index, key in enumerate(self.keys)}
-            if unknown := [key for key in picked.tolist() if key not in position]:
-                raise LabelError(
-                    f"{self._name} has no keys {examples(unknown)}. "
-                    f"Its keys look like {examples(self.keys[:3])}."
-                )
-            return np.array([position[key] for key in picked.tolist()], np.int64)
+            return self._positions_of_keys(picked.tolist())
         if picked.dtype == bool and picked.shape == (len(self),):
             return np.flatnonzero(picked)
         if picked.ndim != 1 or (len(picked) and picked.dtype.kind not in "iu"):
@@ -322,88 +262,34 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
             raise IndexError(f"Index {outside[0]} is outside a dataset of {len(self):,} samples.")
         return picked.astype(np.int64)
 
-    def _some_samples(self, indices: Sequence[int]) -> list[Any]:
-        rows = self._rows[self._positions(indices)].tolist()
-        if samples := self._samples(rows, [None] * len(rows)):
-            return list(samples.values())
-        return self._some_samples([self._stand_in(indices[0])]) if rows else []
+    def _positions_of_keys(self, keys: list[str]) -> np.ndarray:
+        position = {key: index for index, key in enumerate(self.keys)}
+        if unknown := [key for key in keys if key not in position]:
+            raise LabelError(
+                f"{self._pipeline.records.name} has no keys {examples(unknown)}. "
+                f"Its keys look like {examples(self.keys[:3])}."
+            )
+        return np.array([position[key] for key in keys], np.int64)
 
-    def _files_of(self, rows: np.ndarray) -> "list[tuple[Source, np.ndarray]]":
-        """Each source, with the positions in it of these rows' files."""
-        found = [(source, members[rows]) for source, members in self._files()]
-        return [(source, members[members >= 0]) for source, members in found]
-
-    def _fetch(self, rows: Any, now: bool) -> "list[Future[None]]":
-        """Start fetching the remote files of those rows that are not cached."""
-        if not any(source._is_remote for source, _ in self._files()):
-            return []
-        rows = np.asarray(rows, np.int64)
-        if self._cache:
-            rows = rows[~self._cache.has(self._slots(rows))]
-        return [f for source, files in self._files_of(rows) for f in source._ahead(files, now)]
-
-    def _stand_in(self, index: int) -> int:
-        """The index of the next good sample, for a caller that cannot do with nothing."""
-        for offset in range(1, len(self)):
-            row = int(self._rows[other := (index + offset) % len(self)])
-            if not self._tally.skipped[row]:
-                try:
-                    self._verify(row)
-                    return int(other)
-                except SampleError as error:
-                    self._fail(row, error)
-        raise SampleError(f"{self._name} has no readable sample. dataset.check() lists the faults.")
-
-    def _fail(self, row: int, error: Exception) -> None:
-        """Record a bad sample if it may be skipped. Otherwise raise, naming the sample."""
-        if not (self._skips and isinstance(error, SampleError)):
-            raise with_sample_name(error, self._describe(row))
-        flags = self._tally.skipped
-        new, flags[row] = not flags[row], True
-        if (count := np.count_nonzero(flags)) > self._max_skipped:
-            raise SampleError(
-                f"{self._name} has {count:,} bad samples so far, more than max_skipped="
-                f"{self._max_skipped}. Raise it if that is expected. The latest: {error}"
-            ) from error
-        if new and count <= 3:  # the rest are in `skipped`, and in the loader's summary
-            fault = str(error).partition(". ")[0]
-            warnings.warn(f"Skipped: {fault}. See dataset.skipped.", stacklevel=2)
-
-    def _column(self, name: str) -> Any:
-        """One column of the table, for this view."""
-        if not self._catalog.columns:
-            raise LabelError(f"{self._name} has no table, so no column {name!r}. Pass an array.")
-        return find_column(self._catalog.columns, name, self._name).take(self._rows)
-
-    def _cached_share(self) -> float:
-        if self._cache is None or not len(self):
-            return 0.0
-        rows = self._rows[:: 1 + len(self) // 20_000]  # the panel asks every second
-        return float(self._cache.ram.has(self._slots(rows)).mean())
-
-    def _title(self) -> str:
-        """A short name: the location from its archive on, or its last two folders."""
-        parts = self._name.replace("\\", "/").rstrip("/#").split("/")
-        return "/".join(parts[-1:] if "." in parts[-1] else parts[-2:])
+    def _some_samples(self, positions: np.ndarray) -> list[object]:
+        pipeline = self.__streamkit_pipeline__()
+        while len(positions):
+            if samples := pipeline.run(positions).samples():
+                return list(samples.values())
+            positions = np.array([pipeline.stand_in(positions[0])])
+        return []
 
 
-class _Printed(str):
-    """Text that was printed already, so a notebook does not show it again."""
-
-    def _ipython_display_(self) -> None:
-        pass
+def has_own_getitem(dataset: BaseDataset) -> bool:
+    """Whether a subclass has its own ``__getitem__``, which nothing may bypass."""
+    return type(dataset).__getitem__ is not BaseDataset.__getitem__
 
 
-def with_sample_name(error: Exception, sample: str) -> Exception:
-    """The same exception, now naming the sample. Old IPython does not show notes."""
-    if isinstance(error, StreamkitError) or hasattr(error, "_streamkit_sample"):
-        return error
-    vars(error)["_streamkit_sample"] = sample
-    note = f"while loading {sample}"
-    if not error.args:
-        error.args = (note,)
-    elif len(error.args) == 1 and isinstance(error.args[0], str):
-        error.args = (f"{error.args[0]} ({note})",)
-    if note not in str(error):
-        vars(error).setdefault("__notes__", []).append(note)
-    return error
+def cache_policy(cache: bool | Size, cache_key: str | None = None) -> CachePolicy:
+    """What the arguments ``cache=`` and ``cache_key=`` come to."""
+    if cache_key is not None and not isinstance(cache_key, str):
+        raise TypeError(f"cache_key must be text, such as 'resampled-v1', not {cache_key!r}.")
+    if not cache or isinstance(cache, bool):
+        return CachePolicy(bool(cache), None, cache_key)
+    group = int.from_bytes(os.urandom(7), "little") + 1
+    return CachePolicy(True, CacheCap(parse_size(cache, system.ram().limit), group), cache_key)

@@ -1,20 +1,24 @@
 """Cross-validation over views of one dataset."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from streamkit import markup
-from streamkit.datasets import splits
 from streamkit.datasets.base import BaseDataset
-from streamkit.datasets.labels import examples
-from streamkit.datasets.summary import class_counts
+from streamkit.display.summary import fold_card
 from streamkit.errors import LabelError
 from streamkit.memory import registry
 from streamkit.memory.release import release
+from streamkit.records.foreign import catalog_of
+from streamkit.sampling import splits
+from streamkit.transforms.step import Transform
+from streamkit.util.text import examples
+
+# One value for each sample: a column's name, a function of the key, or the values themselves.
+PerSample = str | Callable[[str], object] | Iterable[object]
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,22 +39,19 @@ class Fold:
         return f"<Fold {self.index}: {len(self.train):,} train, {len(self.val):,} val>"
 
     def _repr_html_(self) -> str:
-        counts = zip(self.val.classes, *map(class_counts, (self.train, self.val)), strict=False)
-        bars = [(name, a + b, f"{a:,} train, {b:,} val") for name, a, b in counts]
-        sizes = [("train", f"{len(self.train):,} samples"), ("val", f"{len(self.val):,} samples")]
-        return markup.card(f"Fold {self.index}", sizes, markup.bars(bars))
+        return fold_card(self.index, catalog_of(self.train), catalog_of(self.val))
 
 
 def folds(
     dataset: BaseDataset,
     k: int = 5,
     *,
-    stratify: Any = "auto",
-    groups: Any = None,
-    column: Any = None,
+    stratify: PerSample | bool | None = "auto",
+    groups: PerSample | None = None,
+    column: PerSample | None = None,
     seed: int = 0,
-    train_transform: Any = None,
-    val_transform: Any = None,
+    train_transform: Transform = None,
+    val_transform: Transform = None,
     keep_cache: bool = True,
     start: int = 0,
 ) -> Iterator[Fold]:
@@ -95,8 +96,7 @@ def folds(
         dataset.with_transform(dataset.transform if transform is None else transform)
         for transform in (train_transform, val_transform)
     )
-    train._share_decoding(val)
-    val._share_decoding(train)
+    train.__streamkit_pipeline__().share_decoding(val.__streamkit_pipeline__())
     return _each_fold(train, val, fold_of, keep_cache, start)
 
 
@@ -112,10 +112,11 @@ def _each_fold(
             release(cache=not keep_cache, history=False)
 
 
-def _values(dataset: BaseDataset, given: Any, argument: str) -> np.ndarray:
+def _values(dataset: BaseDataset, given: PerSample, argument: str) -> np.ndarray:
     """One value for each sample."""
     if isinstance(given, str):
-        given = dataset._column(given)
+        pipeline = dataset.__streamkit_pipeline__()
+        given = pipeline.records.column(given).take(pipeline.rows)
     elif callable(given):
         given = [given(key) for key in dataset.keys]
     values = np.asarray(given if hasattr(given, "__array__") else list(given))
@@ -136,7 +137,7 @@ def _codes(values: np.ndarray) -> np.ndarray:
     return np.unique(values, return_inverse=True, axis=0)[1].reshape(-1)
 
 
-def _strata(dataset: BaseDataset, stratify: Any, k: int) -> np.ndarray | None:
+def _strata(dataset: BaseDataset, stratify: PerSample | bool | None, k: int) -> np.ndarray | None:
     if stratify is None or stratify is False:
         return None
     targets = dataset.targets

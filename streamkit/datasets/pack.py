@@ -1,23 +1,25 @@
 """Writing a folder or a dataset to a plain zip."""
 
+import functools
 import json
 import os
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
 from PIL import Image
 
-from streamkit import files, progress
-from streamkit.datasets.base import BaseDataset, with_sample_name
-from streamkit.datasets.cached import require_map_style
+from streamkit.datasets.base import BaseDataset
 from streamkit.errors import LabelError, StorageError
+from streamkit.pipeline.skipping import names_a_sample, with_sample_name
+from streamkit.records.foreign import MapDataset, require_map_style
 from streamkit.sources import locate
-from streamkit.sources.source import Source
+from streamkit.sources.fileset import FileSet
+from streamkit.util import files, progress
 
 # The zip's comment. Readers need nothing from it today; it lets a later layout be told apart.
 _FORMAT = b"streamkit pack 1"
@@ -25,7 +27,9 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini"}
 
 
-def pack(data: Any, dest: str | os.PathLike[str]) -> Path:
+def pack(
+    data: str | os.PathLike[str] | locate.Opened | MapDataset, dest: str | os.PathLike[str]
+) -> Path:
     """Write a folder, an archive or an indexed dataset to an uncompressed zip, and return its path.
 
     One sample is in memory at a time, whatever its size, and `dest` appears only once it is whole.
@@ -41,22 +45,21 @@ def pack(data: Any, dest: str | os.PathLike[str]) -> Path:
     dest = Path(dest).expanduser()
     if dest.is_dir():
         raise StorageError(f"{dest} is a folder. Give the zip's own name, such as {dest}/data.zip.")
-    source = locate.open(data) if isinstance(data, str | os.PathLike | Source) else None
-    if source is None:
+    if isinstance(data, str | os.PathLike | locate.Opened):
+        write = functools.partial(_copy_files, source=locate.open_files(data), dest=dest)
+    else:
         require_map_style(data, "sk.pack")
+        write = functools.partial(_write_samples, data=data)
     try:
         dest.parent.mkdir(parents=True, exist_ok=True)
         with files.atomic_write(dest) as file:
             with zipfile.ZipFile(file, "w") as archive:
                 archive.comment = _FORMAT
-                if source is None:
-                    _write_samples(archive, data)
-                else:
-                    _copy_files(archive, source, dest)
+                write(archive)
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        if hasattr(error, "_streamkit_sample"):  # the dataset's own
+        if names_a_sample(error):  # the dataset's own
             raise
         raise StorageError(
             f"Could not write {dest}: {error.strerror or error}. Free some space or choose "
@@ -75,18 +78,18 @@ def _create(archive: zipfile.ZipFile, name: str, size: int) -> IO[bytes]:
     return archive.open(member, "w")
 
 
-def _copy_files(archive: zipfile.ZipFile, source: Source, dest: Path) -> None:
+def _copy_files(archive: zipfile.ZipFile, source: FileSet, dest: Path) -> None:
     # An earlier pack may lie in the folder.
-    earlier = os.path.relpath(dest.resolve(), Path(source._location).expanduser().resolve())
-    with progress.bar("Packing", int(source._sizes.sum())) as bar:
-        for name, size in zip(source.names, source._sizes.tolist(), strict=True):
+    earlier = os.path.relpath(dest.resolve(), Path(source.location).expanduser().resolve())
+    with progress.bar("Packing", int(source.sizes.sum())) as bar:
+        for name, size in zip(source.names, source.sizes.tolist(), strict=True):
             if name != earlier.replace(os.sep, "/"):
                 with source.open(name) as file, _create(archive, name, size) as member:
                     shutil.copyfileobj(file, member, 1 << 20)
             bar.update(size)
 
 
-def _write_samples(archive: zipfile.ZipFile, data: Any) -> None:
+def _write_samples(archive: zipfile.ZipFile, data: MapDataset) -> None:
     seen: set[str] = set()
     with progress.bar("Packing", len(data), "samples") as bar:
         for index in range(len(data)):
@@ -98,7 +101,7 @@ def _write_samples(archive: zipfile.ZipFile, data: Any) -> None:
             key = f"{index:0{max(6, len(str(len(data))))}}"
             if isinstance(sample, Mapping) and "key" in sample:
                 key = str(sample["key"])
-            if not (isinstance(data, BaseDataset) and data._tally.skipped[data._rows[index]]):
+            if not _was_skipped(data, index):
                 if key in seen:
                     raise LabelError(f"Sample {index} repeats the key {key!r}. Make keys unique.")
                 seen.add(key)
@@ -107,7 +110,15 @@ def _write_samples(archive: zipfile.ZipFile, data: Any) -> None:
             bar.update()
 
 
-def _write_sample(archive: zipfile.ZipFile, key: str, sample: Any) -> None:
+def _was_skipped(data: MapDataset, index: int) -> bool:
+    """Whether what ``data[index]`` gave stands in for a bad sample."""
+    if not isinstance(data, BaseDataset):
+        return False
+    pipeline = data.__streamkit_pipeline__()
+    return bool(pipeline.origin.tally.skipped[pipeline.rows[index]])
+
+
+def _write_sample(archive: zipfile.ZipFile, key: str, sample: object) -> None:
     if isinstance(sample, tuple | list):
         sample = dict(zip(getattr(sample, "_fields", range(len(sample))), sample, strict=True))
     fields = sample if isinstance(sample, Mapping) else {"data": sample}
@@ -123,7 +134,7 @@ def _write_sample(archive: zipfile.ZipFile, key: str, sample: Any) -> None:
                 _write_value(archive, stem, leaf)
 
 
-def _leaves(stem: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _leaves(stem: str, value: object) -> Iterator[tuple[str, object]]:
     """Open up the containers that JSON cannot hold, naming their items with dots."""
     if isinstance(value, Mapping | tuple | list) and _json(value) is None:
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
@@ -132,7 +143,7 @@ def _leaves(stem: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield stem, value
 
 
-def _write_value(archive: zipfile.ZipFile, stem: str, value: Any) -> None:
+def _write_value(archive: zipfile.ZipFile, stem: str, value: object) -> None:
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu().as_subclass(torch.Tensor)
         value = (value.float() if value.dtype is torch.bfloat16 else value).numpy()
@@ -155,8 +166,8 @@ def _write_value(archive: zipfile.ZipFile, stem: str, value: Any) -> None:
             member.write(raw)
 
 
-def _json(value: Any) -> bytes | None:
-    def scalar(item: Any) -> Any:
+def _json(value: object) -> bytes | None:
+    def scalar(item: object) -> object:
         if not isinstance(item, np.generic):
             raise TypeError
         return item.item()

@@ -3,9 +3,9 @@
 import io
 import re
 import sys
-from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from streamkit.decode.opening import open_image
 
@@ -14,11 +14,11 @@ _WIDE = re.compile(r";16([BLN])$")
 _OTHER_END = {"B": ";16L", "L": ";16B", "N": ";16B" if sys.byteorder == "little" else ";16L"}
 
 
-def is_deep(image: Any) -> bool:
+def is_deep(image: Image.Image) -> bool:
     return bool(image.mode.startswith(("I", "F")))
 
 
-def to_unit(image: Any, stretch: bool) -> np.ndarray:
+def to_unit(image: Image.Image, stretch: bool) -> np.ndarray:
     """A deep grey image as float32. 16-bit types have their whole range mapped to 0..1.
 
     Floats and 32-bit integers have no natural range. They stay as they are, or with `stretch` have
@@ -37,7 +37,7 @@ def to_unit(image: Any, stretch: bool) -> np.ndarray:
     return (np.nan_to_num(values, nan=low, neginf=low, posinf=high) - low) / ((high - low) or 1)
 
 
-def low_bytes(data: bytes, name: str) -> Any:
+def low_bytes(data: bytes, name: str) -> Image.Image | None:
     """For 16-bit colour, an image of each value's low byte. None for other files.
 
     Pillow keeps only the high bytes. Told the opposite byte order, it keeps the others.

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import PIL
@@ -10,6 +10,7 @@ from PIL import Image
 
 from streamkit.decode import depth, jpeg
 from streamkit.decode.opening import blaming, check_pixels, open_image
+from streamkit.decode.pixels import from_planes, to_planes
 from streamkit.decode.resize import central_squares
 from streamkit.errors import LabelError
 from streamkit.memory.pressure import require
@@ -20,7 +21,7 @@ EXTENSIONS = (
 )
 
 # Part of cache keys. Raise the number when a file decodes to other values than before.
-DECODERS = (2, PIL.__version__)
+VERSION = (2, PIL.__version__)
 
 # Pillow's four bytes, and the two copies made on the way to planes.
 _BYTES_PER_PIXEL = 10
@@ -40,6 +41,10 @@ _MIRRORED: dict[Image.Transpose | None, tuple[bool, bool]] = {
     turn: (tag in (3, 4, 6, 7), tag in (2, 3, 7, 8)) for tag, turn in _TURNS.items()
 }
 
+Colour = str | tuple[int, ...]
+# New numbers for a mask's stored numbers, or for its colours.
+MaskMapping = Mapping[int, int] | Mapping[tuple[int, ...], int]
+
 
 class ImageOptions(NamedTuple):
     """Everything that decides the pixels a file decodes to."""
@@ -47,7 +52,7 @@ class ImageOptions(NamedTuple):
     size: int | None = None
     exif: bool = True
     keep_depth: bool = False
-    background: str | tuple[int, ...] | None = None
+    background: Colour | None = None
 
 
 def decode_image(data: bytes, name: str, options: ImageOptions) -> Image.Image:
@@ -70,7 +75,7 @@ def decode_square(data: bytes, name: str, options: ImageOptions) -> np.ndarray:
     if (squares := decode_squares([data], name, options)) is not None:
         return squares[0]
     with blaming(name, "an image"):
-        image = open_image(io.BytesIO(data), name)
+        image: Image.Image = open_image(io.BytesIO(data), name)
         size = image.size
         reduced = image.draft(None, (options.size, options.size))
         turn = _load(image, name, options.exif)
@@ -112,12 +117,12 @@ def decode_deep(data: bytes, name: str, options: ImageOptions) -> np.ndarray:
 
 
 def decode_mask(
-    data: bytes, name: str, options: ImageOptions, mapping: Mapping[Any, int] | None
+    data: bytes, name: str, options: ImageOptions, mapping: MaskMapping | None
 ) -> np.ndarray:
     """The stored numbers, with no palette applied. `mapping` replaces numbers or colours."""
     with blaming(name, "a mask"):
-        image = open_image(io.BytesIO(data), name)
-        image = _turned(image, _load(image, name, options.exif))
+        stored = open_image(io.BytesIO(data), name)
+        image = _turned(stored, _load(stored, name, options.exif))
         by_colour = any(isinstance(key, tuple) for key in mapping or ())
         values = np.asarray(image.convert("RGB") if by_colour else image)
     if values.ndim == 3 and not by_colour:
@@ -143,24 +148,12 @@ def decode_mask(
     return mask
 
 
-def to_planes(image: Image.Image) -> np.ndarray:
-    """An RGB or grey image as a channels-first array."""
-    pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
-    return np.ascontiguousarray(pixels.transpose(2, 0, 1))
-
-
-def from_planes(planes: np.ndarray) -> Image.Image:
-    """The inverse of `to_planes`. The image has its own memory."""
-    bands = [Image.frombuffer("L", plane.shape[::-1], plane, "raw", "L", 0, 1) for plane in planes]
-    return Image.merge("RGB", bands) if len(bands) == 3 else bands[0].copy()
-
-
 def _make_room(size: tuple[int, int], shrink: int, name: str) -> None:
     check_pixels(size, name)
     require(size[0] * size[1] * _BYTES_PER_PIXEL // shrink**2, name)
 
 
-def _load(image: Any, name: str, exif: bool) -> Image.Transpose | None:
+def _load(image: Image.Image, name: str, exif: bool) -> Image.Transpose | None:
     """Read the pixels, and say how they must be turned."""
     require(image.width * image.height * _BYTES_PER_PIXEL, name)
     # Pillow turns a TIFF as it loads it, so exif=False has to turn it back.
@@ -180,7 +173,7 @@ def _turned(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _to_rgb(image: Image.Image, background: Any) -> Image.Image:
+def _to_rgb(image: Image.Image, background: Colour | None) -> Image.Image:
     if depth.is_deep(image):
         image = Image.fromarray(np.rint(depth.to_unit(image, stretch=True) * 255).astype(np.uint8))
     elif image.has_transparency_data and (background is not None or image.mode == "P"):

@@ -1,27 +1,24 @@
 """Audio and NIfTI volumes from bytes."""
 
 import gzip
-import importlib
 import io
 import math
 import struct
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, cast
 
 import numpy as np
 
-from streamkit.errors import SourceError
 from streamkit.memory.pressure import require
+from streamkit.util.optional import require_package
+
+if TYPE_CHECKING:
+    from nibabel import Nifti1Image
+    from nibabel.arrayproxy import ArrayProxy
+    from soundfile import SoundFile
 
 _BLOCK = 1 << 16
 # What libsndfile reports for a stream that does not state its length.
 _UNKNOWN = 1 << 48
-
-
-def library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except (ImportError, OSError):
-        raise SourceError(f"These files need the {name} package. Run: pip install {name}") from None
 
 
 def decode_audio(data: bytes, name: str, mono: bool, rate: int | None) -> tuple[np.ndarray, int]:
@@ -47,7 +44,7 @@ def audio_seconds(file: IO[bytes]) -> float:
 def decode_nifti(data: bytes, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The voxels in their stored type, or as float32 if the header scales them, and the affine."""
     image = _nifti(io.BytesIO(data))
-    proxy = image.dataobj
+    proxy = cast("ArrayProxy", image.dataobj)
     require(3 * math.prod(proxy.shape) * proxy.dtype.itemsize, name)
     if (proxy.slope, proxy.inter) == (1, 0):
         voxels = proxy.get_unscaled()
@@ -62,8 +59,8 @@ def nifti_voxels(file: IO[bytes]) -> int:
     return math.prod(_nifti(file).shape)
 
 
-def _sound(file: IO[bytes]) -> Any:
-    soundfile = library("soundfile")
+def _sound(file: IO[bytes]) -> "SoundFile":
+    soundfile = require_package("soundfile")
     try:
         return soundfile.SoundFile(file)
     except soundfile.LibsndfileError as error:
@@ -72,9 +69,9 @@ def _sound(file: IO[bytes]) -> Any:
         raise ValueError(error.error_string.rstrip(".") + hint) from None
 
 
-def _nifti(file: Any) -> Any:
+def _nifti(file: IO[bytes]) -> "Nifti1Image":
     """The name's ``.gz`` can lie, so the content decides."""
-    nibabel = library("nibabel")
+    nibabel = require_package("nibabel")
     zipped = file.read(2) == b"\x1f\x8b"
     file.seek(0)
     stream = gzip.GzipFile(fileobj=file) if zipped else file
@@ -83,7 +80,7 @@ def _nifti(file: Any) -> Any:
     return (nibabel.Nifti2Image if second else nibabel.Nifti1Image).from_stream(stream)
 
 
-def _read_to_end(file: Any) -> np.ndarray:
+def _read_to_end(file: "SoundFile") -> np.ndarray:
     # Soundfile seeks after every read, which fails at the end of a stream of unknown length.
     file.seekable = lambda: False
     blocks = [file.read(_BLOCK, dtype="float32", always_2d=True)]

@@ -3,9 +3,9 @@
 import contextlib
 import struct
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-from PIL import Image
+from PIL import Image, ImageFile
 
 from streamkit import settings
 from streamkit.errors import SampleError, SourceError, StreamkitError
@@ -15,7 +15,7 @@ _NEVER = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
 _HEIF = (b"ftypheic", b"ftypheix", b"ftypmif1")
 
 
-def open_image(file: BinaryIO, name: str) -> Any:
+def open_image(file: BinaryIO, name: str) -> ImageFile.ImageFile:
     """As ``Image.open``, whose own limit on pixels could be raised only for the whole process."""
     start = file.read(16)
     for load_plugins in (Image.preinit, Image.init):

@@ -33,13 +33,10 @@ def central_squares(
     return np.ascontiguousarray(resized.numpy()[:, :3, top : top + size, left : left + size])
 
 
-def resize_planes(planes: np.ndarray, size: tuple[int, int], mode: str) -> np.ndarray:
-    """The result is a view: whoever copies it next puts the channels first."""
-    pixels = np.empty((*planes.shape[1:], len(planes)), np.uint8)
-    for channel, plane in enumerate(planes):
-        pixels[..., channel] = plane
+def resize_pixels(pixels: np.ndarray, size: tuple[int, int], mode: str) -> np.ndarray:
+    """One image to this height and width."""
     resized = interpolate(_tensor(pixels[None]), size, mode=mode, antialias=True)
-    return resized.numpy()[0]
+    return resized.numpy()[0].transpose(1, 2, 0)
 
 
 def _tensor(pixels: np.ndarray) -> torch.Tensor:

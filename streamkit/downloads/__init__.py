@@ -1,1 +1,1 @@
-"""Bytes from hosts."""
+"""Files fetched resumably, and checked."""

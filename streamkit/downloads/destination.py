@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from streamkit import files, settings
+from streamkit import settings
 from streamkit.downloads.drive import DrivePartial
 from streamkit.downloads.partial import (
     BLOCK,
@@ -23,7 +23,8 @@ from streamkit.downloads.partial import (
     records,
 )
 from streamkit.errors import DownloadError
-from streamkit.units import format_size
+from streamkit.util import files
+from streamkit.util.units import format_size
 
 FOLDER = ".streamkit"
 

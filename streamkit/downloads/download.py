@@ -4,10 +4,9 @@ import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from streamkit.downloads.task import Task
-from streamkit.progress import bar
+from streamkit.downloads.task import DownloadTask
+from streamkit.util.progress import bar
 
 
 def download(
@@ -29,8 +28,8 @@ def download(
 
         archive = sk.download("https://example.com/photos.zip", "data/")
     """
-    task = Task(url, dest, checksum, headers, connections)
-    shown: Any = None
+    task = DownloadTask(url, dest, checksum, headers, connections)
+    shown = None
     with contextlib.ExitStack() as stack:
 
         def tick() -> None:

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from streamkit import files
 from streamkit.errors import DownloadError
+from streamkit.util import files
 
 VERSION = 1
 BLOCK = 1 << 20

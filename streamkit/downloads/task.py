@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from streamkit.downloads.destination import Destination, checksum_of, is_occupied
-from streamkit.downloads.link import Link
 from streamkit.downloads.partial import BLOCK, Partial, Record, read_at
 from streamkit.downloads.transfer import Transfer
 from streamkit.errors import DownloadError
+from streamkit.net.link import Link
 
 MOST_CONNECTIONS = 32
 
@@ -22,7 +22,7 @@ class Exists(Exception):
     """The host has named the file, and that name is taken."""
 
 
-class Task:
+class DownloadTask:
     """`name`, `done` and `total` may be read from any thread."""
 
     def __init__(

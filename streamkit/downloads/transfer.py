@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from streamkit.downloads.partial import BLOCK, Partial, Record, read_at
-from streamkit.downloads.retry import Backoff, Transient
 from streamkit.errors import DownloadError
+from streamkit.net.retry import Backoff, Transient
 
 if TYPE_CHECKING:
-    from streamkit.downloads.link import Link
-    from streamkit.downloads.reply import Reply
+    from streamkit.net.link import Link
+    from streamkit.net.reply import Reply
 
 # Bytes fetched again and compared, wherever new bytes join old ones.
 OVERLAP = 1 << 14

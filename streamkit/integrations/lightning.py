@@ -1,8 +1,6 @@
 """`EmptyCacheHook` as a Lightning callback."""
 
-from typing import Any
-
-from streamkit.integrations._frameworks import installed
+from streamkit.integrations.frameworks import installed
 from streamkit.memory import hook
 
 __all__ = ["EmptyCacheHook"]
@@ -27,13 +25,13 @@ class EmptyCacheHook(hook.EmptyCacheHook, *_CALLBACKS):  # type: ignore[misc]
         # refuses a second with the same key.
         return repr(self)
 
-    def on_train_epoch_start(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_epoch_start(self, *args: object, **kwargs: object) -> None:
         self._fire(self.before_epoch)
 
-    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, *args: object, **kwargs: object) -> None:
         self._fire(self.after_iter)
 
-    def on_train_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_epoch_end(self, *args: object, **kwargs: object) -> None:
         self._fire(self.after_epoch)
 
     on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = on_train_epoch_start

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from streamkit.integrations._frameworks import installed
+from streamkit.integrations.frameworks import installed
 from streamkit.memory import hook
 
 __all__ = ["EmptyCacheHook"]
@@ -25,11 +25,11 @@ class EmptyCacheHook(hook.EmptyCacheHook, _Hook):
 
     priority = "NORMAL"
 
-    def _before_epoch(self, *args: Any, **kwargs: Any) -> None:
+    def _before_epoch(self, *args: object, **kwargs: object) -> None:
         self._fire(self.before_epoch)
 
-    def _after_iter(self, *args: Any, **kwargs: Any) -> None:
+    def _after_iter(self, *args: object, **kwargs: object) -> None:
         self._fire(self.after_iter)
 
-    def _after_epoch(self, *args: Any, **kwargs: Any) -> None:
+    def _after_epoch(self, *args: object, **kwargs: object) -> None:
         self._fire(self.after_epoch)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from streamkit.integrations._frameworks import installed
+from streamkit.integrations.frameworks import installed
 from streamkit.memory import hook
 
 __all__ = ["EmptyCacheHook"]
@@ -23,19 +23,19 @@ class EmptyCacheHook(hook.EmptyCacheHook, _Callback):
 
     _predicting = False
 
-    def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_epoch_begin(self, *args: object, **kwargs: object) -> None:
         self._predicting = False  # an evaluation may have been interrupted
         self._fire(self.before_epoch)
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
         self._fire(self.after_iter)
 
-    def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
+    def on_prediction_step(self, *args: object, **kwargs: object) -> None:
         self._fire(self.before_epoch and not self._predicting)
         self._predicting = True
         self._fire(self.after_iter)
 
-    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_epoch_end(self, *args: object, **kwargs: object) -> None:
         self._predicting = False
         self._fire(self.after_epoch)
 

@@ -5,9 +5,10 @@ import math
 import mmap
 import sys
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from streamkit.memory.pressure import require
 
@@ -16,14 +17,14 @@ _SMALLEST = 256 << 10
 _HUGE_PAGE = 2 << 20
 
 
-class Buffers:
+class BufferPool:
     """Hands out arrays, and takes one back only when nothing refers to it: users keep batches."""
 
     def __init__(self) -> None:
         self._free: list[mmap.mmap] = []
         self.keep = 0  # how many free buffers may wait here
 
-    def allocate(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < _SMALLEST:
             return np.empty(shape, dtype)
@@ -40,17 +41,23 @@ class Buffers:
             buffer = _anonymous(size)
         # Every view and tensor made from this array keeps it alive, and only it.
         array = np.ndarray(shape, dtype, buffer)
-        weakref.finalize(array, _give_back, weakref.ref(self), buffer).atexit = False
+        weakref.finalize(
+            array, _give_back, weakref.WeakMethod(self._take_back), buffer
+        ).atexit = False
         return array
 
     def trim(self, keep: int) -> None:
         self.keep = keep
         del self._free[keep:]
 
+    def _take_back(self, buffer: mmap.mmap) -> None:
+        if len(self._free) < self.keep:
+            self._free.append(buffer)
 
-def _give_back(pool: "weakref.ref[Buffers]", buffer: mmap.mmap) -> None:
-    if (buffers := pool()) is not None and len(buffers._free) < buffers.keep:
-        buffers._free.append(buffer)
+
+def _give_back(to: "weakref.WeakMethod[Callable[[mmap.mmap], None]]", buffer: mmap.mmap) -> None:
+    if (take_back := to()) is not None:
+        take_back(buffer)
 
 
 def _anonymous(size: int) -> mmap.mmap:

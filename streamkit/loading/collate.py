@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,7 @@ def collate(values: list[Any], name: Callable[[int], str]) -> Any:
     return default_collate(values)
 
 
-def is_audio(sample: Mapping[Any, Any], field: Any) -> bool:
+def is_audio(sample: Mapping[Hashable, object], field: Hashable) -> bool:
     return isinstance(sample.get(f"{field}_rate"), int) and hasattr(sample[field], "shape")
 
 
@@ -76,7 +76,7 @@ def _stack_and_free(values: list[Any]) -> torch.Tensor:
     return batch
 
 
-def _require_alike(found: list[Any], what: str, name: Callable[[int], str]) -> None:
+def _require_alike(found: Sequence[object], what: str, name: Callable[[int], str]) -> None:
     for position, value in enumerate(found):
         if value != found[0]:
             raise ValueError(
@@ -86,7 +86,7 @@ def _require_alike(found: list[Any], what: str, name: Callable[[int], str]) -> N
             )
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """A batch with `change` applied to every tensor in it."""
     if isinstance(value, torch.Tensor):
         return change(value)

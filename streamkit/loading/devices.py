@@ -1,12 +1,10 @@
 """Getting batches to a device. For CUDA, images cross as 8 bits and get their tail there."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
-from streamkit.datasets.tail import PixelBatch
 from streamkit.loading.collate import map_tensors
+from streamkit.pipeline.batching import PixelBatch
 
 
 def usable(device: torch.device | str | int) -> torch.device:
@@ -20,7 +18,7 @@ def usable(device: torch.device | str | int) -> torch.device:
     return torch.device(device)
 
 
-class Transfer:
+class DeviceMover:
     """Moves one pass's batches to a device."""
 
     def __init__(self, device: torch.device) -> None:
@@ -28,9 +26,9 @@ class Transfer:
         if self.takes_pixels and self.device.index is None:
             # Loader threads do not inherit the current device.
             self.device = torch.device("cuda", torch.cuda.current_device())
-        self._side: Any = None
+        self._side: torch.cuda.Stream | None = None
 
-    def stage(self, batch: PixelBatch) -> "Staged":
+    def stage(self, batch: PixelBatch) -> "StagedBatch":
         """In a loader thread: gather the pixels into pinned memory.
 
         Torch's allocator keeps such a buffer from being reused until its copy has finished.
@@ -39,11 +37,11 @@ class Transfer:
             pixels = torch.empty(batch.pixels.shape, dtype=torch.uint8, pin_memory=True)
         np.copyto(pixels.numpy(), batch.pixels[:])
         batch.pixels = pixels.numpy()
-        return Staged(batch, pixels)
+        return StagedBatch(batch, pixels)
 
-    def deliver(self, batch: Any) -> Any:
+    def deliver(self, batch: object) -> object:
         """In the training thread. The copy overlaps whatever the GPU still has queued."""
-        if not isinstance(batch, Staged):
+        if not isinstance(batch, StagedBatch):
             return map_tensors(batch, lambda tensor: tensor.to(self.device))
         self._side = self._side or torch.cuda.Stream(self.device)
         current, moved = torch.cuda.current_stream(self.device), []
@@ -55,16 +53,17 @@ class Transfer:
 
         tail, flips = batch.rest.tail, batch.rest.flips
         with torch.cuda.stream(self._side):
-            pixels, labels = send(batch.pixels), map_tensors(batch.rest.labels, send)
+            pixels = send(batch.pixels)
+            batch.rest.rest = map_tensors(batch.rest.rest, send)
             chosen = None if flips is None else send(torch.from_numpy(flips))
             factors = [send(factor) for factor in tail.factors]
         current.wait_stream(self._side)
         for tensor in moved:
             tensor.record_stream(current)  # or the side stream could reuse it too early
-        return [tail.on_tensor(pixels, chosen, factors), labels]
+        return batch.rest.with_images(tail.on_tensor(pixels, chosen, factors))
 
 
-class Staged:
+class StagedBatch:
     """Pinned 8-bit pixels, with the tail and labels that go with them."""
 
     def __init__(self, rest: PixelBatch, pixels: torch.Tensor) -> None:

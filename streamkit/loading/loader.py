@@ -3,26 +3,32 @@
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
 
-from streamkit import progress as bars
 from streamkit import settings
-from streamkit.datasets.base import BaseDataset
-from streamkit.datasets.cached import require_map_style
-from streamkit.datasets.labels import examples
-from streamkit.loading.batches import Maker
-from streamkit.loading.devices import Transfer, usable
+from streamkit.cache import disk
+from streamkit.datasets.pipelines import pipeline_of
+from streamkit.loading.allowance import PrefetchAllowance
+from streamkit.loading.batches import BatchMaker, Collate
+from streamkit.loading.devices import DeviceMover, usable
 from streamkit.loading.engine import Engine
-from streamkit.loading.orders import Order
-from streamkit.loading.prefetch import Allowance
+from streamkit.loading.facts import DatasetFacts
 from streamkit.loading.sampler import Sampler
-from streamkit.loading.schedule import Pass, Schedule, integer
 from streamkit.loading.workers import context_for
-from streamkit.memory import disk, registry, system
+from streamkit.memory import registry, system
 from streamkit.memory.ledger import ledger
+from streamkit.pipeline.pipeline import Pipeline
+from streamkit.records.foreign import MapDataset, require_map_style
+from streamkit.sampling.facts import GivenLengths
+from streamkit.sampling.orders import Order
+from streamkit.sampling.schedule import EpochPlan, Schedule, integer
+from streamkit.sampling.state import State
+from streamkit.util import progress as bars
+from streamkit.util.text import examples
 
 # More threads than this only wait for the GIL.
 _MOST_WORKERS = 8
@@ -61,7 +67,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapDataset,
         batch_size: int = 1,
         shuffle: bool = False,
         *,
@@ -69,16 +75,16 @@ class Loader:
         seed: int | None = None,
         drop_last: bool = False,
         sampler: Iterable[int] | None = None,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
+        collate_fn: Collate | None = None,
         num_workers: int | str = "auto",
         device: torch.device | str | int | None = None,
         max_length: float | None = None,
         progress: bool = False,
-        lengths: Any = None,
+        lengths: GivenLengths = None,
         partition_epoch: int = 1,
         shard: bool = True,
         even_batches: bool = True,
-        multiprocessing_context: Any = None,
+        multiprocessing_context: str | BaseContext | None = None,
     ) -> None:
         require_map_style(dataset, "sk.Loader")
         if num_workers == "auto":
@@ -95,7 +101,7 @@ class Loader:
         self.batch_size = integer("batch_size", batch_size, 1)
         self.num_workers = integer("num_workers", num_workers, 0)
         self._schedule = Schedule(
-            dataset,
+            DatasetFacts(dataset),
             ("random" if shuffle else "default") if order is None else order,
             seed=int(torch.randint(2**62, (), device="cpu")) if seed is None else seed,
             batch_size=None if max_length is not None and batch_size == 1 else batch_size,
@@ -114,16 +120,15 @@ class Loader:
         self._enrol()
 
     def _enrol(self) -> None:
-        self._allowance = Allowance()
-        self._engines = registry.Roll()
+        self._allowance = PrefetchAllowance()
+        self._engines = registry.WeakRoll[Engine]()
         # At exit, a thread that is still inside torch would abort the interpreter.
         weakref.finalize(self, _stop, self._engines)
-        registry.loaders.add(self)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_allowance": None, "_engines": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._enrol()
 
@@ -133,18 +138,20 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         # Nothing happens until a batch is asked for: Lightning makes iterators that it drops.
         ledger().read_settings(disk.budget)
-        jobs = self._schedule.begin()
-        maker = Maker(self.dataset, self._collate_fn, self._schedule.keeps_step)
-        transfer = None if self._device is None else Transfer(self._device)
-        engine = Engine(maker, jobs, self.num_workers, self._context, self._allowance, transfer)
+        plan = self._schedule.begin()
+        pipeline = pipeline_of(self.dataset)
+        maker = BatchMaker(pipeline, self._collate_fn, self._schedule.keeps_step)
+        mover = None if self._device is None else DeviceMover(self._device)
+        engine = Engine(maker, plan, self.num_workers, self._context, self._allowance, mover)
         self._engines.add(engine)
-        yield from self._pass(engine, jobs, transfer)
+        yield from self._pass(engine, plan, mover)
+        self._report_skips(pipeline)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, counted from 0. Example: ``loader.set_epoch(3)``."""
         self._schedule.set_epoch(epoch)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The place after the last batch delivered, as a small dict that JSON can hold.
 
         Its ``"epoch"`` is the one that the next batch belongs to.
@@ -153,7 +160,7 @@ class Loader:
         """
         return self._schedule.save()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next pass go on from `state`, with the same samples and augmentation.
 
         Example: ``loader.load_state_dict(torch.load(path)["loader"])``.
@@ -166,7 +173,7 @@ class Loader:
         Example: ``with sk.Loader(data) as loader: ...`` closes it at the end.
         """
         _stop(self._engines)
-        self._allowance.give_up_buffers()
+        self._allowance.release()
 
     def __enter__(self) -> "Loader":
         return self
@@ -177,15 +184,8 @@ class Loader:
     def __repr__(self) -> str:
         return f"<Loader of {self.dataset!r}: batch_size={self.batch_size}>"
 
-    def _fit(self) -> None:
-        """Obey a new budget now, rather than at the next batch."""
-        self._allowance.fit()
-        for engine in self._engines:
-            if engine.overdrawn:
-                engine.stop()
-
-    def _pass(self, engine: Engine, jobs: Pass, transfer: Transfer | None) -> Iterator[Any]:
-        last, batches = time.perf_counter(), len(jobs)
+    def _pass(self, engine: Engine, plan: EpochPlan, mover: DeviceMover | None) -> Iterator[Any]:
+        last, batches = time.perf_counter(), len(plan)
         bar = bars.bar("Loading", batches, "batches") if self._progress else None
         try:
             for _ in range(batches):
@@ -193,7 +193,7 @@ class Loader:
                 asked = time.perf_counter()
                 ready = engine.take()
                 # In a list, so that this frame does not keep the batch once the user drops it.
-                batch = [transfer.deliver(ready.batch) if transfer else ready.batch]
+                batch = [mover.deliver(ready.batch) if mover else ready.batch]
                 count = ready.samples
                 del ready
                 now = time.perf_counter()
@@ -201,23 +201,22 @@ class Loader:
                 last = now
                 if bar is not None:
                     bar.update()
-                jobs.delivered += 1
+                plan.delivered += 1
                 if count:
                     yield batch.pop()
-            self._report_skips()
         finally:
             engine.stop()
             if bar is not None:
                 bar.close()
 
-    def _report_skips(self) -> None:
-        skipped = self.dataset.skipped if isinstance(self.dataset, BaseDataset) else []
+    def _report_skips(self, pipeline: Pipeline) -> None:
+        skipped = pipeline.skipped()
         if len(skipped) > self._reported:
             self._reported = len(skipped)
             message = f"Skipped {len(skipped):,} bad samples: {examples(skipped)}."
-            warnings.warn(f"{message} dataset.check() gives each one's fault.", stacklevel=4)
+            warnings.warn(f"{message} dataset.check() gives each one's fault.", stacklevel=3)
 
 
-def _stop(engines: registry.Roll) -> None:
+def _stop(engines: registry.WeakRoll[Engine]) -> None:
     for engine in engines:
         engine.stop()

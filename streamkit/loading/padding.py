@@ -1,13 +1,13 @@
 """Batches of samples that differ in length."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from streamkit.datasets import joint
+from streamkit.decode.roles import Role, role_by_type
 from streamkit.loading.collate import collate, is_audio
 
 Axis = int | tuple[int, ...]
@@ -38,13 +38,13 @@ def pad_collate(
     if not isinstance(first, Mapping):
         rows = [dict(enumerate(s if isinstance(s, tuple | list) else [s])) for s in samples]
         return list(pad_collate(rows, axis=axis, value=value).values())
-    arrays: dict[Any, Any] = {}
+    arrays: dict[Hashable, object] = {}
     lengths = {}
     for field, item in first.items():
         column = [sample[field] for sample in samples]
         along = axis.get(field) if isinstance(axis, Mapping) else axis
         if along is None:
-            along = -1 if is_audio(first, field) else (-2, -1) if joint.kind(item) else 0
+            along = _usual_axis(first, field)
         axes = (along,) if isinstance(along, int) else tuple(along)
         if all(_has_axes(one, axes) for one in column) and not str(field).endswith("_affine"):
             fill = value.get(field, 0) if isinstance(value, Mapping) else value
@@ -58,13 +58,20 @@ def pad_collate(
     return {**collate(rest, names.__getitem__), **arrays, **lengths}
 
 
-def _has_axes(value: Any, axes: tuple[int, ...]) -> bool:
-    is_array = isinstance(value, np.ndarray | torch.Tensor)
-    return is_array and all(-value.ndim <= axis < value.ndim for axis in axes)
+def _usual_axis(sample: Mapping[Hashable, object], field: Hashable) -> Axis:
+    if is_audio(sample, field):
+        return -1
+    return (-2, -1) if role_by_type(sample[field]) in (Role.IMAGE, Role.MASK) else 0
+
+
+def _has_axes(value: object, axes: tuple[int, ...]) -> bool:
+    if not isinstance(value, np.ndarray | torch.Tensor):
+        return False
+    return all(-value.ndim <= axis < value.ndim for axis in axes)
 
 
 def _padded(
-    arrays: list[Any], axes: tuple[int, ...], fill: float, field: Any
+    arrays: list[np.ndarray | torch.Tensor], axes: tuple[int, ...], fill: float, field: Hashable
 ) -> tuple[torch.Tensor, torch.Tensor]:
     tensors = [torch.as_tensor(array).as_subclass(torch.Tensor) for array in arrays]
     first = tensors[0]

@@ -5,8 +5,11 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from streamkit.datasets.cached import require_map_style
-from streamkit.loading.schedule import Pass, Schedule
+from streamkit.loading.facts import DatasetFacts
+from streamkit.records.foreign import MapDataset, require_map_style
+from streamkit.sampling.facts import GivenLengths
+from streamkit.sampling.schedule import EpochPlan, Schedule
+from streamkit.sampling.state import State
 
 
 # Lightning divides among the ranks any sampler that is not of this class.
@@ -23,14 +26,14 @@ class Sampler(DistributedSampler[Any]):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapDataset,
         order: str = "random",
         *,
         seed: int = 0,
         batch_size: int | None = None,
         max_length: float | None = None,
         drop_last: bool = False,
-        lengths: Any = None,
+        lengths: GivenLengths = None,
         partition_epoch: int = 1,
         shard: bool = True,
         even_batches: bool = True,
@@ -43,7 +46,7 @@ class Sampler(DistributedSampler[Any]):
                 "sampler to DataLoader as batch_sampler=."
             )
         self._schedule = Schedule(
-            dataset,
+            DatasetFacts(dataset),
             order,
             seed=seed,
             batch_size=batch_size if self._batched else 1,
@@ -59,13 +62,13 @@ class Sampler(DistributedSampler[Any]):
         return len(self._schedule)
 
     def __iter__(self) -> Iterator[Any]:
-        return _Indices(self._schedule, self._batched)
+        return _PassOfIndices(self._schedule, self._batched)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, counted from 0. Example: ``sampler.set_epoch(3)``."""
         self._schedule.set_epoch(epoch)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The place after the last index given. A ``DataLoader`` with workers takes indices ahead,
         so use torchdata's ``StatefulDataLoader``, which calls this at the right moment.
 
@@ -73,12 +76,12 @@ class Sampler(DistributedSampler[Any]):
         """
         return self._schedule.save()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next pass go on from `state`. Example: ``sampler.load_state_dict(state)``."""
         self._schedule.load(state)
 
 
-class _Indices:
+class _PassOfIndices:
     """One pass. It begins at its first index, since ``DataLoader`` makes iterators that it drops.
 
     Torchdata restores an iterator after its sampler. That tells the end of an epoch, where this
@@ -87,28 +90,28 @@ class _Indices:
 
     def __init__(self, schedule: Schedule, batched: bool) -> None:
         self._schedule, self._batched = schedule, batched
-        self._pass: Pass | None = None
+        self._pass: EpochPlan | None = None
         self._count = 0
 
-    def __iter__(self) -> "_Indices":
+    def __iter__(self) -> "_PassOfIndices":
         return self
 
-    def __next__(self) -> Any:
-        jobs = self._begin() if self._pass is None else self._pass
-        if jobs.delivered >= self._count:
+    def __next__(self) -> int | list[int]:
+        plan = self._begin() if self._pass is None else self._pass
+        if plan.delivered >= self._count:
             raise StopIteration
-        start, stop = jobs.span(jobs.delivered)
-        jobs.delivered += 1
-        return jobs.order[start:stop].tolist() if self._batched else jobs.order.item(start)
+        start, stop = plan.span(plan.delivered)
+        plan.delivered += 1
+        return plan.order[start:stop].tolist() if self._batched else plan.order.item(start)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return self._schedule.save(self._pass)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         self._schedule.load(state)
         self._begin()
 
-    def _begin(self) -> Pass:
-        self._pass = jobs = self._schedule.begin()
-        self._count = len(jobs)
-        return jobs
+    def _begin(self) -> EpochPlan:
+        self._pass = plan = self._schedule.begin()
+        self._count = len(plan)
+        return plan

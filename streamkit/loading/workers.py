@@ -12,29 +12,48 @@ import signal
 import traceback
 import warnings
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from multiprocessing.context import BaseContext
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 import torch
 
-from streamkit.datasets.tail import PixelBatch
+from streamkit.cache import codec
 from streamkit.errors import MemoryBudgetError, StreamkitError
-from streamkit.loading.batches import Made, Maker
-from streamkit.loading.schedule import Job
-from streamkit.memory import codec, system
+from streamkit.loading.batches import BatchMaker, MadeBatch
+from streamkit.memory import system
 from streamkit.memory.ledger import ledger
-from streamkit.units import format_size
+from streamkit.pipeline.batching import PixelBatch
+from streamkit.sampling.schedule import BatchRequest
+from streamkit.util.units import format_size
 
 # A pipe buffers each message whole, so large arrays go in pieces.
 _PIECE = 1 << 20
+
+# Which of the workers' warnings have been shown, since each new worker issues them again.
+_shown: dict[str | tuple[str, type[Warning], int], int] = {}
+
+# One of multiprocessing's contexts. Their common base class does not declare `Process`.
+Context = Any
 
 
 class WorkerTraceback(Exception):
     """Where in a worker an exception was raised, as text."""
 
 
-def context_for(method: Any) -> Any:
+_Warning = tuple[str, type[Warning], str, int]
+
+
+class _Reply(NamedTuple):
+    """A `MadeBatch` or an exception, and the warnings that were issued on the way."""
+
+    result: object
+    warnings: list[_Warning]
+    trace: str = ""
+
+
+def context_for(method: str | BaseContext | None) -> Context:
     """The multiprocessing context to use, without fixing the global start method."""
     if method is None or isinstance(method, str):
         default = multiprocessing.get_start_method(allow_none=True)
@@ -47,7 +66,7 @@ def context_for(method: Any) -> Any:
 class Worker:
     """One process. Calling it makes a batch there; one thread at a time may do so."""
 
-    def __init__(self, context: Any, maker: Maker | bytes) -> None:
+    def __init__(self, context: Context, maker: BatchMaker | bytes) -> None:
         self._pipe, theirs = context.Pipe()
         inherited = None if isinstance(maker, bytes) else self._pipe
         self._process = context.Process(target=_serve, args=(theirs, inherited, maker), daemon=True)
@@ -57,29 +76,32 @@ class Worker:
             self._process.start()
         theirs.close()
 
-    def __call__(self, job: Job) -> Made:
+    def __call__(self, request: BatchRequest) -> MadeBatch:
         try:
-            self._pipe.send(job)
+            self._pipe.send(request)
             # A process that the worker started may keep the pipe open after the worker has died.
             while not self._pipe.poll(1):
                 if not self._process.is_alive():
                     raise EOFError
-            made, error, trace = _receive(self._pipe)
+            reply = _receive(self._pipe)
         except (EOFError, OSError):
-            raise self._death(job) from None
-        if error is not None:
-            raise error from WorkerTraceback(f"\n{trace}")
-        return made
+            raise self._death(request) from None
+        for warning in reply.warnings:
+            warnings.warn_explicit(*warning, registry=_shown)
+        if isinstance(reply.result, Exception):
+            raise reply.result from WorkerTraceback(f"\n{reply.trace}")
+        assert isinstance(reply.result, MadeBatch)
+        return reply.result
 
     def kill(self) -> None:
         """End the process. It holds nothing that needs saving, and its locks die with it."""
         self._process.kill()
         self._process.join()
 
-    def _death(self, job: Job) -> StreamkitError:
+    def _death(self, request: BatchRequest) -> StreamkitError:
         self._process.join(5)
         code = self._process.exitcode
-        what = f"Worker {self._process.pid}, loading samples {job.indices[:8].tolist()},"
+        what = f"Worker {self._process.pid}, loading samples {request.indices[:8].tolist()},"
         if code == -getattr(signal, "SIGKILL", 9):
             ram = system.ram()
             return MemoryBudgetError(
@@ -94,35 +116,48 @@ class Worker:
         return StreamkitError(f"{what} {how}. Pass num_workers=0 to run the same code here.")
 
 
-def pickled(maker: Maker) -> bytes:
+def pickled(maker: BatchMaker) -> bytes:
     """By value, so that lambdas and classes from a notebook cell reach a spawned worker."""
     return bytes(cloudpickle.dumps(maker))
 
 
-def _serve(pipe: Connection, inherited: Connection | None, maker: Maker | bytes) -> None:
+def _serve(pipe: Connection, inherited: Connection | None, maker: BatchMaker | bytes) -> None:
     if inherited:
         inherited.close()  # or a send would wait for ever once the parent has been killed
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler that saves a checkpoint is not for us
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the loader decides what an interrupt means
     gc.freeze()  # collecting inherited objects would copy their pages, and run their finalizers
     torch.set_num_threads(1)
+    warned = _collect_warnings()
     parent = multiprocessing.parent_process()
     assert parent is not None
     with contextlib.suppress(EOFError, OSError):
         while pipe in wait([pipe, parent.sentinel]):
-            job = pipe.recv()
+            request = pipe.recv()
             try:
                 maker = pickle.loads(maker) if isinstance(maker, bytes) else maker
                 assert not isinstance(maker, bytes)
-                parts = codec.encode((_whole(maker(job)), None, ""))
+                parts = codec.encode(_Reply(_whole(maker(request)), warned))
             except Exception as error:
-                parts = codec.encode((None, _portable(error), traceback.format_exc()))
+                parts = codec.encode(_Reply(_portable(error), warned, traceback.format_exc()))
+            warned.clear()
             _send(pipe, parts)
             del parts
     os._exit(0)
 
 
-def _whole(made: Made) -> Made:
+def _collect_warnings() -> list[_Warning]:
+    """Warnings go back with the batch: a notebook does not show what a worker prints."""
+    warned: list[_Warning] = []
+
+    def collect(message: object, category: type[Warning], file: str, line: int, *_: object) -> None:
+        warned.append((str(message), category, file, line))
+
+    warnings.showwarning = collect  # type: ignore[assignment]
+    return warned
+
+
+def _whole(made: MadeBatch) -> MadeBatch:
     if isinstance(made.batch, PixelBatch):
         made.batch.pixels = made.batch.pixels[:]
     return made
@@ -134,7 +169,7 @@ class _Rebuilt:
     def __init__(self, error: Exception) -> None:
         self._error = error
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _rebuild, (type(self._error), tuple(map(str, self._error.args)))
 
 
@@ -144,7 +179,7 @@ def _rebuild(kind: type[Exception], args: tuple[str, ...]) -> Exception:
     return error
 
 
-def _portable(error: Exception) -> Any:
+def _portable(error: Exception) -> object:
     with contextlib.suppress(Exception):
         if str(codec.decode(codec.encode(error))) == str(error):
             return error
@@ -158,9 +193,9 @@ def _send(pipe: Connection, parts: list[memoryview]) -> None:
             pipe.send_bytes(part[start : start + _PIECE])
 
 
-def _receive(pipe: Any) -> Any:
-    parts = [np.empty(length, np.uint8) for length in pipe.recv()]
+def _receive(pipe: Connection) -> _Reply:
+    parts = [np.empty(length, np.uint8).data for length in pipe.recv()]
     for part in parts:
         for start in range(0, len(part), _PIECE):
-            pipe.recv_bytes_into(part.data, start)
+            pipe.recv_bytes_into(part, start)
     return codec.decode(parts)

@@ -1,1 +1,1 @@
-"""The budget, the cache store, probes and release."""
+"""The budget, probes of the system, release, the guard and large variables."""

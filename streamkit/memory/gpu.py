@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,13 @@ def reserved() -> int:
 
 def empty_caches() -> None:
     """Give back what torch's CUDA, pinned and MPS allocators keep for reuse."""
-    torch: Any = sys.modules.get("torch")
-    if _cuda_in_use(torch):
+    torch = sys.modules.get("torch")
+    if torch and _cuda_in_use(torch):
         torch.cuda.empty_cache()
         public = getattr(getattr(torch, "accelerator", None), "empty_host_cache", None)
-        if empty_pinned := public or getattr(torch._C, "_host_emptyCache", None):
+        # Older versions of torch have only this.
+        private = getattr(torch._C, "_host_emptyCache", None)  # noqa: SLF001
+        if empty_pinned := public or private:
             empty_pinned()
     empty_mps_cache()
 
@@ -69,18 +71,19 @@ def empty_mps_cache() -> None:
         torch.mps.empty_cache()
 
 
-def _cuda_in_use(torch: Any) -> bool:
+def _cuda_in_use(torch: ModuleType | None) -> bool:
     # Another thread may be half-way through importing torch.
     check = getattr(getattr(torch, "cuda", None), "is_initialized", None)
     return bool(check and check())
 
 
-def _has_mps(torch: Any) -> bool:
-    return sys.platform == "darwin" and hasattr(torch, "mps") and torch.mps.is_available()
+def _has_mps(torch: ModuleType | None) -> bool:
+    mps = getattr(torch, "mps", None)
+    return sys.platform == "darwin" and bool(mps and mps.is_available())
 
 
 @functools.cache
-def _nvml() -> Any:
+def _nvml() -> ModuleType | None:
     try:
         import pynvml
 

@@ -7,11 +7,11 @@ import threading
 import types
 
 from streamkit.errors import MemoryBudgetError
-from streamkit.memory import ipython, pressure, system
-from streamkit.memory.holders import find_holders
-from streamkit.memory.release import trim_heap
-from streamkit.memory.usage import process_bytes
-from streamkit.units import Size, format_size, parse_size
+from streamkit.memory import ipython, pressure, registry, system
+from streamkit.memory.release import process_bytes, trim_heap
+from streamkit.memory.variables import find_variables
+from streamkit.settings import Size, parse_size
+from streamkit.util.units import format_size
 
 _RESERVE = 0.05
 # After raising, stay quiet until use has grown by this much, so that the user can clean up.
@@ -24,6 +24,29 @@ class Guard:
 
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
+        self._alarm = _Alarm(limit)
+
+    def stop(self) -> None:
+        """End this guard, and any earlier one that it replaced."""
+        while isinstance(pressure.guard, _Alarm):
+            pressure.guard.disarm()
+
+    def __enter__(self) -> "Guard":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._alarm.disarm()
+
+    def __repr__(self) -> str:
+        when = f"above {format_size(self._limit)}" if self._limit else "before RAM runs out"
+        return f"<Guard: raises MemoryBudgetError {when}>"
+
+
+class _Alarm:
+    """The `pressure.Limiter` behind a guard. It reaches the main thread by a signal."""
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
         self._threshold = 0
         self._owner = os.getpid()
         self._outer = pressure.guard
@@ -31,36 +54,22 @@ class Guard:
         pressure.guard = self
         pressure.watch()
 
-    def stop(self) -> None:
-        """End this guard, and any earlier one that it replaced."""
-        guard = pressure.guard
-        while guard is not None:
-            guard.__exit__()
-            guard = pressure.guard
-
-    def __enter__(self) -> "Guard":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def disarm(self) -> None:
         if pressure.guard is self:
             pressure.guard = self._outer
             signal.signal(_SIGNAL, self._old_handler or signal.SIG_DFL)
 
-    def __repr__(self) -> str:
-        when = f"above {format_size(self._limit)}" if self._limit else "before RAM runs out"
-        return f"<Guard: raises MemoryBudgetError {when}>"
-
-    def _headroom(self) -> int:
-        """How much more may be allocated before the guard raises."""
+    def headroom(self) -> int:
         ram = system.ram()
         spare = ram.available - int(_RESERVE * ram.limit)
         return spare if self._limit is None else min(spare, self._limit - process_bytes())
 
-    def _judge(self) -> None:
-        """Called from the watching thread, once the caches have given way."""
-        if self._headroom() < self._threshold:
+    def judge(self) -> None:
+        if self.headroom() < self._threshold:
+            if any(cache.held for cache in registry.caches()):
+                return  # use has grown since they gave way, and at the next look they will again
             trim_heap()
-        if (headroom := self._headroom()) < self._threshold:
+        if (headroom := self.headroom()) < self._threshold:
             self._threshold = headroom - _GRACE
             _thread.interrupt_main(_SIGNAL)
         else:
@@ -73,7 +82,7 @@ class Guard:
         while frame is not None:
             if frame.f_code.co_name == "run_code" and "IPython" in frame.f_code.co_filename:
                 break
-            if frame.f_code is Guard._raise.__code__:
+            if frame.f_code is self._raise.__code__:
                 return
             frames.append(frame)
             frame = frame.f_back
@@ -82,7 +91,7 @@ class Guard:
             return
         ram = system.ram()
         limit = f"the guard's limit is {format_size(self._limit)} and " if self._limit else ""
-        holders = ", ".join(map(str, find_holders(frames)[:5])) or "none that could be found"
+        holders = ", ".join(map(str, find_variables(frames)[:5])) or "none that could be found"
         raise MemoryBudgetError(
             f"Stopped before RAM ran out: this process uses {format_size(process_bytes())}; "
             f"{limit}{format_size(ram.available)} of {format_size(ram.limit)} is free. "

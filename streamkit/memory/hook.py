@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from streamkit.memory.gpu import empty_mps_cache
@@ -59,7 +59,7 @@ class EmptyCacheHook:
             for batch in hook.wrap(loader):
                 ...
         """
-        return _Wrapped(self, loader)
+        return _Wrapped(self, self._fire, loader)
 
     def __repr__(self) -> str:
         switches = ", ".join(f"{name}={getattr(self, name)}" for name in _SWITCHES)
@@ -83,14 +83,17 @@ class _Wrapped(Generic[T]):
     """A loader whose passes fire a hook."""
 
     _hook: EmptyCacheHook
-    _loader: Any
+    _fire: Callable[[bool], None]
+    _loader: Any  # whatever was wrapped, with all its attributes
 
-    def __init__(self, hook: EmptyCacheHook, loader: Iterable[T]) -> None:
-        vars(self).update(_hook=hook, _loader=loader)
+    def __init__(
+        self, hook: EmptyCacheHook, fire: Callable[[bool], None], loader: Iterable[T]
+    ) -> None:
+        vars(self).update(_hook=hook, _fire=fire, _loader=loader)
 
     def __iter__(self) -> Iterator[T]:
         hook = self._hook
-        hook._fire(hook.before_epoch)
+        self._fire(hook.before_epoch)
         # Each batch passes through a list: a loop variable would keep it alive during the firing.
         batches, held = iter(self._loader), []
         try:
@@ -102,10 +105,10 @@ class _Wrapped(Generic[T]):
                 try:
                     yield held.pop()
                 finally:
-                    hook._fire(hook.after_iter)
+                    self._fire(hook.after_iter)
         finally:
             del batches  # after a break it may still hold prefetched batches
-            hook._fire(hook.after_epoch)
+            self._fire(hook.after_epoch)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -116,7 +119,7 @@ class _Wrapped(Generic[T]):
             raise AttributeError(name)
         return getattr(self._loader, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._loader, name, value)
 
     def __repr__(self) -> str:

@@ -4,16 +4,19 @@ import re
 import sys
 from typing import Any
 
+# IPython's shell or None. Its attributes differ between versions, and it may not be installed.
+Shell = Any
+
 _RECENT = ("_", "__", "___")
 
 
-def shell() -> Any:
+def shell() -> Shell:
     """The running IPython shell, or None. It does not import IPython."""
     get = getattr(sys.modules.get("IPython"), "get_ipython", None)
     return get() if get else None
 
 
-def user_variables() -> dict[str, Any]:
+def user_variables() -> dict[str, object]:
     """The notebook's or script's global variables, without those that IPython made."""
     ipython = shell()
     space = dict(ipython.user_ns if ipython else vars(sys.modules["__main__"]))

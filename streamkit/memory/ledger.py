@@ -100,7 +100,7 @@ class Ledger:
     @classmethod
     def create(cls) -> "Ledger":
         made = cls(SharedFile.create(_HEADER + len(_FIELDS) * _ROWS))
-        made._header[_CREATOR] = os.getpid()
+        made.file.numbers[_CREATOR] = os.getpid()
         made.set_ceiling(None)
         return made
 

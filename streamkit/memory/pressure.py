@@ -2,12 +2,14 @@
 
 import threading
 import time
-from typing import Any
+from collections.abc import Collection
+from typing import Protocol
 
 from streamkit.errors import MemoryBudgetError
 from streamkit.memory import registry, system
+from streamkit.memory.holder import Holder
 from streamkit.memory.ledger import CACHE, ledger
-from streamkit.units import format_size
+from streamkit.util.units import format_size
 
 # Caches leave this share of the limit free: room for what a fast allocator takes between looks.
 _RESERVE = 0.10
@@ -17,7 +19,18 @@ _STEP = 16 << 20
 # Smaller allocations are not worth a look at the system's counters.
 _WORTH_CHECKING = 32 << 20
 
-guard: Any = None  # the active `Guard`
+
+class Limiter(Protocol):
+    """The guard, as the watching thread sees it."""
+
+    def headroom(self) -> int:
+        """How much more may be allocated before it raises."""
+
+    def judge(self) -> None:
+        """Raise in the main thread if there is none. The caches have given way already."""
+
+
+guard: Limiter | None = None
 _watcher: threading.Thread | None = None
 
 
@@ -29,19 +42,12 @@ def watch() -> None:
         _watcher.start()
 
 
-def fit() -> None:
-    """Shrink prefetch, then caches, until the budget holds."""
-    for loader in registry.loaders:
-        loader._fit()
-    fit_caches()
-
-
-def fit_caches() -> None:
-    """Shrink caches, least recently used first, until the budget holds."""
+def fit(sparing: Collection[Holder] = ()) -> None:
+    """Shrink prefetch, then the least recently used caches, until the budget holds."""
     book = ledger()
-    for cache in sorted(registry.caches, key=lambda cache: cache.last_used):
-        if (room := book.room()) < 0 and cache.ram.size:
-            cache.shrink(cache.ram.size + room)
+    for holder in sorted(registry.holders, key=lambda one: (one.kind == CACHE, one.last_used)):
+        if (room := book.room()) < 0 and holder.held and holder not in sparing:
+            holder.shrink(holder.held + room)
 
 
 def require(size: int, what: str) -> None:
@@ -58,11 +64,11 @@ def require(size: int, what: str) -> None:
             "without the caches. Use smaller samples or batches, or free memory: sk.release() "
             "names the variables that hold it."
         )
-    for cache in registry.caches:
+    for cache in registry.caches():
         if short > 0:
-            before = cache.ram.size
+            before = cache.held
             cache.shrink(before - short)
-            short -= before - cache.ram.size
+            short -= before - cache.held
 
 
 def look() -> None:
@@ -70,12 +76,12 @@ def look() -> None:
     book, ram, active = ledger(), system.ram(), guard
     spare = ram.available - int(_RESERVE * ram.limit)
     if active is not None:
-        spare = min(spare, active._headroom() - _STEP)
+        spare = min(spare, active.headroom() - _STEP)
     book.set_ceiling((int(book.held.sum()) + spare) // _STEP * _STEP)
     if book.room() < 0:
         fit()
     if active is not None:
-        active._judge()
+        active.judge()
 
 
 def _watch() -> None:
@@ -92,4 +98,4 @@ def _watch() -> None:
 
 
 def _needed() -> bool:
-    return guard is not None or any(True for _ in registry.caches)
+    return guard is not None or bool(registry.caches())

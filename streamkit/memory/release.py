@@ -5,11 +5,11 @@ import gc
 import sys
 from dataclasses import dataclass
 
-from streamkit import markup
-from streamkit.memory import gpu, ipython, registry
-from streamkit.memory.holders import Holder, find_holders
-from streamkit.memory.usage import process_bytes
-from streamkit.units import format_size
+from streamkit.memory import gpu, ipython, registry, system
+from streamkit.memory.ledger import PREFETCH
+from streamkit.memory.variables import Variable, find_variables
+from streamkit.util import markup
+from streamkit.util.units import format_size
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,7 +18,7 @@ class Released:
 
     ram: int
     gpu: int
-    holders: list[Holder]
+    holders: list[Variable]
 
     def __repr__(self) -> str:
         text = f"Released {format_size(self.ram)} of RAM and {format_size(self.gpu)} of GPU memory."
@@ -50,8 +50,9 @@ def release(cache: bool = True, *, history: bool = True) -> Released:
         print(sk.release())
     """
     ram, reserved = process_bytes(), gpu.reserved()
-    for loader in registry.loaders:
-        loader.close()
+    for holder in registry.holders:
+        if holder.kind == PREFETCH:
+            holder.release()
     if cache:
         drop_caches()
     if history:
@@ -62,12 +63,17 @@ def release(cache: bool = True, *, history: bool = True) -> Released:
     trim_heap()
     ram, reserved = max(0, ram - process_bytes()), max(0, reserved - gpu.reserved())
     registry.mark("release", format_size(ram + reserved))
-    return Released(ram, reserved, find_holders())
+    return Released(ram, reserved, find_variables())
 
 
 def drop_caches() -> None:
-    for cache in registry.caches:
-        cache.shrink()
+    for cache in registry.caches():
+        cache.release()
+
+
+def process_bytes() -> int:
+    """RAM of this process, its workers and its caches, by the system's count."""
+    return system.process_bytes(sum(holder.shared_bytes for holder in registry.holders))
 
 
 def trim_heap() -> None:

@@ -8,12 +8,12 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
-from streamkit import files
+from streamkit.util import files
 
 _open: "weakref.WeakValueDictionary[tuple[int, int], SharedFile]" = weakref.WeakValueDictionary()
 
@@ -80,7 +80,7 @@ class SharedFile:
         with files.locked(self.path or f"/proc/self/fd/{self.fd}"):
             yield
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _attach_or_create, (self.handle,)
 
 

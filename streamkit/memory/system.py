@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from streamkit import files
+from streamkit.util import files
 
 
 class Ram(NamedTuple):

@@ -8,14 +8,14 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from streamkit import files, progress
-from streamkit.downloads.retry import Transient
-from streamkit.sources.index import Builder, is_litter
-from streamkit.sources.links import left_out
-from streamkit.sources.names import encode
+from streamkit.net.retry import Transient
+from streamkit.sources.index.builder import IndexBuilder, is_litter
+from streamkit.sources.index.links import left_out
 from streamkit.sources.reader import Reader, join
-from streamkit.sources.remote import persist
+from streamkit.sources.remote.files import persist
 from streamkit.sources.storage import LocalFile, Window, digest, failed
+from streamkit.util import files, progress
+from streamkit.util.names import encode
 
 _UNREACHABLE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EPERM)
 
@@ -25,7 +25,7 @@ class FolderReader(Reader):
 
     def __init__(self, root: str, location: str) -> None:
         self.root, self._may_recover = root, files.is_network(root)
-        builder, state = Builder(location, "size"), hashlib.sha256()
+        builder, state = IndexBuilder(location, "size"), hashlib.sha256()
         skipped: list[str] = []
         with progress.bar(f"Listing {location}", None, unit=" files") as bar:
             for name, status in _walk(root, location, skipped):

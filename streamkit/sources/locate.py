@@ -1,4 +1,4 @@
-"""From what a user writes to a `Source`."""
+"""From what a user writes to a `FileSet`."""
 
 import codecs
 import contextlib
@@ -10,22 +10,31 @@ import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 from urllib.parse import unquote
 
-from streamkit import files
 from streamkit.errors import SourceError
 from streamkit.sources import limits, patterns
-from streamkit.sources.blocks import Blocks
+from streamkit.sources.archives import open_archive
+from streamkit.sources.fileset import FileSet, Lookup
 from streamkit.sources.folders import FolderReader
-from streamkit.sources.formats import open_archive
 from streamkit.sources.merged import MergedReader
 from streamkit.sources.nested import descend, inside, within
 from streamkit.sources.reader import Reader
-from streamkit.sources.remote import BucketFile, HttpFile, MountedFile
-from streamkit.sources.source import Place, Source
+from streamkit.sources.remote.blocks import BlockCache
+from streamkit.sources.remote.files import BucketFile, HttpFile, MountedFile
 from streamkit.sources.storage import LocalFile, failed
+from streamkit.util import files
 
-_One = str | os.PathLike[str] | Source
+
+@runtime_checkable
+class Opened(Protocol):
+    """What `sk.open` gave."""
+
+    def __streamkit_files__(self) -> FileSet: ...
+
+
+_One = str | os.PathLike[str] | Opened
 Location = _One | Sequence[_One]
 # Windows answers a name with a wildcard in it with EINVAL.
 _NO_SUCH_PATH = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL
@@ -35,44 +44,33 @@ class _Absent(SourceError):
     """Nothing is at the path, as opposed to something that cannot be read."""
 
 
-def open(location: Location, *, encoding: str | None = None) -> Source:
-    """Open a folder, zip, tar or compressed tar, or a path into one, without extracting it.
-
-    A zip or plain tar can also be streamed from a URL. A list or glob of any of these is merged,
-    as if all had been extracted into one folder.
-    The format comes from the content, not the extension. `encoding` is that of the names in an
-    archive that does not say, such as ``"gbk"`` for a zip from Chinese Windows.
-
-    Example::
-
-        source = sk.open("competition.zip/train.zip/cat")
-        data = source.read(source.names[0])
-    """
-    if isinstance(location, Source):
-        return location
+def open_files(location: Location, encoding: str | None = None) -> FileSet:
+    """The files at whatever `sk.open` takes."""
+    if isinstance(location, Opened):
+        return location.__streamkit_files__()
     if encoding is not None:
         encoding = codecs.lookup(encoding).name
-    parts: list[Source] = []
+    parts: list[FileSet] = []
     notes: list[str] = []
     count = 0
     for one in location if isinstance(location, list | tuple) else [location]:
-        for part in [one] if isinstance(one, Source) else _sources(one, encoding, notes):
-            if parts and not isinstance(one, Source):
+        opened = isinstance(one, Opened)
+        for part in [open_files(one)] if opened else _sources(one, encoding, notes):
+            if parts and not opened:
                 part.close()  # there may be more parts than descriptors
             parts.append(part)
-            limits.check_members(
-                f"{parts[0]._location}, with the other parts,", count := count + len(part)
-            )
+            count += len(part)
+            limits.check_members(f"{parts[0].location}, with the other parts,", count)
     if not parts:
         raise SourceError("The list of locations is empty. Check the pattern that made it.")
     source = parts[0]
     if len(parts) > 1:
-        reader = MergedReader(parts, f"{source._location} and {len(parts) - 1:,} more")
+        reader = MergedReader(parts, f"{source.location} and {len(parts) - 1:,} more")
         notes += [f"{reader.location}: {warning}" for warning in reader.index.warnings]
-        above = [partial(inside, part) for part in parts if part._folder]
-        source = Source(reader, "", [*above, *(place for part in parts for place in part._above)])
+        above = [partial(inside, part) for part in parts if part.folder]
+        source = FileSet(reader, "", [*above, *(place for part in parts for place in part.above)])
     for note in dict.fromkeys(notes):
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(note, stacklevel=3)
     return source
 
 
@@ -88,9 +86,9 @@ def _read(text: str, encoding: str | None) -> bytes:
         if os.path.isdir(path):
             raise _Absent(f"{text} is a folder. Give the path of a file.")
         reader, inner = _reader(text, encoding)
-        whole, inner = descend(Source(reader), inner, encoding, [])[:2]
-        if whole._find(inner) < 0:
-            raise _Absent(str(whole._missing("file", inner)))
+        whole, inner = descend(FileSet(reader), inner, encoding, [])[:2]
+        if whole.find(inner) < 0:
+            raise _Absent(str(whole.missing("file", inner)))
         return whole.read(inner)
 
 
@@ -100,7 +98,7 @@ def _on_disk(folder: str, encoding: str | None, path: str) -> tuple[bytes, str] 
     return None
 
 
-def _sources(location: object, encoding: str | None, notes: list[str]) -> Iterator[Source]:
+def _sources(location: object, encoding: str | None, notes: list[str]) -> Iterator[FileSet]:
     """All that one path, URL or pattern stands for. Adds their warnings to `notes`."""
     if not isinstance(location, str | os.PathLike):
         raise TypeError(
@@ -115,12 +113,12 @@ def _sources(location: object, encoding: str | None, notes: list[str]) -> Iterat
                 reader, inner = _reader(text, encoding)
             except _Absent as error:  # whose name would head the traceback
                 raise SourceError(str(error)) from None
-            above: list[Place] = [partial(inside, Source(reader))]
+            above: list[Lookup] = [partial(inside, FileSet(reader))]
             if not patterns.is_url(text):
                 folders = Path(os.path.expanduser(reader.location)).parents
                 above += [partial(_on_disk, str(path.absolute()), encoding) for path in folders]
             notes += [f"{reader.location}: {warning}" for warning in reader.index.warnings]
-            yield from within(Source(reader, "", above), inner, encoding, notes, 1)
+            yield from within(FileSet(reader, "", above), inner, encoding, notes, 1)
 
 
 @contextlib.contextmanager
@@ -150,7 +148,9 @@ def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:
         if stat.S_ISREG(mode):
             file = LocalFile(real, str(outer))
             on_drive = files.mount_type(real) == "fuse.drive"
-            return open_archive(Blocks(MountedFile(file)) if on_drive else file, encoding), inner
+            return open_archive(
+                BlockCache(MountedFile(file)) if on_drive else file, encoding
+            ), inner
         if inner:
             break
         if stat.S_ISDIR(mode):
@@ -168,7 +168,7 @@ def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:
 
 def _remote_reader(text: str, encoding: str | None) -> tuple[Reader, str]:
     """Open a URL. The path into the archive follows its name, or a "#"."""
-    from streamkit.downloads.link import can_download  # requests is slow to import
+    from streamkit.net.link import can_download  # requests is slow to import
 
     kind = HttpFile if can_download(text) else BucketFile
     url, _, inner = text.partition("#")
@@ -179,5 +179,5 @@ def _remote_reader(text: str, encoding: str | None) -> tuple[Reader, str]:
         with contextlib.suppress(SourceError):  # a folder on the host can have such a name too
             remote = kind(parts[1] + (parts[3] or ""))
         if remote:
-            return open_archive(Blocks(remote), encoding), unquote(parts[2]).strip("/")
-    return open_archive(Blocks(kind(url)), encoding), unquote(inner).strip("/")
+            return open_archive(BlockCache(remote), encoding), unquote(parts[2]).strip("/")
+    return open_archive(BlockCache(kind(url)), encoding), unquote(inner).strip("/")

@@ -3,60 +3,60 @@
 import collections
 import contextlib
 from concurrent.futures import Future
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
 from streamkit.errors import SourceError
-from streamkit.sources.index import Builder
-from streamkit.sources.ordering import find
+from streamkit.sources.fileset import FileSet
+from streamkit.sources.index.builder import IndexBuilder
+from streamkit.sources.index.ordering import find
 from streamkit.sources.reader import Reader
-from streamkit.sources.source import Source
 from streamkit.sources.storage import digest
 
 _MOST_OPEN = 128  # a process may hold only 1,024 descriptors, or 256 on macOS
 
 
 class MergedReader(Reader):
-    def __init__(self, parts: list[Source], location: str) -> None:
-        self._parts, self.is_remote = parts, any(part._is_remote for part in parts)
+    def __init__(self, parts: list[FileSet], location: str) -> None:
+        self._parts, self.is_remote = parts, any(part.is_remote for part in parts)
         self._open: dict[int, None] = {}
-        builder = Builder(location, "size", "part", "row")
+        builder = IndexBuilder(location, "size", "part", "row")
         for i, part in enumerate(parts):
-            sizes = part._reader.index.columns["size"][part._rows.start : part._rows.stop]
-            builder.include(b"", part.names, sizes, np.full(len(part), i), np.arange(len(part)))
-        super().__init__(location, digest(*(part._identity for part in parts)), builder.finish())
+            places = np.full(len(part), i), np.arange(len(part))
+            builder.include(b"", part.names, part.stored_sizes, *places)
+        super().__init__(location, digest(*(part.identity for part in parts)), builder.finish())
         if len(self.index.names) < sum(map(len, parts)):
             self._check_repeats()
 
     def read(self, row: int) -> bytes:
         part, at = self._whose(row)
-        return self._use(part)._read_at(at)
+        return self._use(part).read_at(at)
 
     def open(self, row: int) -> BinaryIO:
         return self._use(self._whose(row)[0]).open(self.index.names[row])
 
     def describe(self, row: int) -> str:
         part, at = self._whose(row)
-        return self._parts[part]._describe(at)
+        return self._parts[part].describe(at)
 
     def ahead(self, rows: list[int], now: bool) -> list[Future[None]]:
         wanted = collections.defaultdict(list)
         for part, at in map(self._whose, rows):
             wanted[part].append(at)
-        return [f for i, at in wanted.items() for f in self._use(i)._ahead(np.array(at), now)]
+        return [f for i, at in wanted.items() for f in self._use(i).ahead(np.array(at), now)]
 
     def close(self) -> None:
         for part in self._parts:
             part.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_open": {}}
 
     def _whose(self, row: int) -> tuple[int, int]:
         return self.index.columns["part"].item(row), self.index.columns["row"].item(row)
 
-    def _use(self, i: int) -> Source:
+    def _use(self, i: int) -> FileSet:
         """One part. Closing a file is safe even while another thread reads it."""
         if i not in self._open:
             self._open[i] = None
@@ -75,10 +75,10 @@ class MergedReader(Reader):
             for at in map(int, np.flatnonzero(hidden)):
                 name, repeated = part.names[at], repeated + 1
                 row = find(self.index.names, name)
-                same_size = part._sizes.item(at) == columns["size"].item(row)
-                if not same_size or self._use(i)._read_at(at) != self.read(row):
+                same_size = part.sizes.item(at) == columns["size"].item(row)
+                if not same_size or self._use(i).read_at(at) != self.read(row):
                     raise SourceError(
-                        f"{part._describe(at)} and {self.describe(row)} differ but have one name, "
+                        f"{part.describe(at)} and {self.describe(row)} differ but have one name, "
                         "so merging would lose one. List only folders inside the parts that do "
                         "not clash, or make a dataset of each part and join those with "
                         "torch.utils.data.ConcatDataset."

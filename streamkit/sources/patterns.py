@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from streamkit.sources import limits
-from streamkit.sources.index import is_litter
-from streamkit.sources.names import encode
+from streamkit.sources.index.builder import is_litter
+from streamkit.util.names import encode
 
 _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
 

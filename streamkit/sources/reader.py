@@ -1,12 +1,12 @@
-"""What a `Source` needs from each kind of container."""
+"""What a `FileSet` needs from each kind of container."""
 
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from typing import BinaryIO
 
-from streamkit.sources.index import Index
+from streamkit.sources.index.builder import Index
+from streamkit.sources.slices import Slice
 from streamkit.sources.storage import Storage, digest
-from streamkit.sources.views import Slice
 
 
 class Reader(ABC):

@@ -4,12 +4,15 @@ import hashlib
 import io
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from streamkit import files
 from streamkit.errors import SampleError, SourceError, StorageError
+from streamkit.util import files
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 _LARGEST_PREAD = 1 << 30  # systems cut a single read short at about 2 GiB
 
@@ -46,7 +49,9 @@ class _Descriptor:
     def __init__(self, path: str) -> None:
         self.fd = os.open(path, os.O_RDONLY | files.BINARY)
 
-    def __del__(self, close: Any = os.close, failure: Any = OSError) -> None:
+    def __del__(
+        self, close: Callable[[int], None] = os.close, failure: type[OSError] = OSError
+    ) -> None:
         try:  # noqa: SIM105 (globals may be gone when the interpreter exits)
             close(self.fd)
         except failure:
@@ -109,7 +114,7 @@ class LocalFile:
     def close(self) -> None:
         self._held = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_held": None}
 
     def _reopen(self) -> _Descriptor:
@@ -152,7 +157,7 @@ class Window(io.RawIOBase):
     def readall(self) -> bytes:
         return self._take(self._size)
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
         view = memoryview(buffer).cast("B")
         data = self._take(min(len(view), 1 << 22))
         view[: len(data)] = data

@@ -7,15 +7,21 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, NoReturn
 
-from streamkit import files, progress, settings
+from streamkit import settings
 from streamkit.errors import SourceError, StorageError
-from streamkit.sources import limits, saved, tars
+from streamkit.sources import limits
+from streamkit.sources.index import saved
+from streamkit.sources.slices import Slice
 from streamkit.sources.storage import LocalFile, Storage, Window, damaged_archive, digest
-from streamkit.sources.tar_fields import BLOCK, RECORD, is_empty, is_header, shown
-from streamkit.sources.views import Slice
-from streamkit.units import format_size
+from streamkit.sources.tar import reader as tar_reader
+from streamkit.sources.tar.fields import BLOCK, RECORD, is_empty, is_header, shown
+from streamkit.util import files, progress
+from streamkit.util.units import format_size
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _MODULES = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"\x5d\0\0": "lzma"}
 _PIECE = 1 << 20
@@ -86,7 +92,7 @@ def _require_room(location: str, out: BinaryIO, more: int) -> None:
 class _Unpacking(Slice):
     """The plain tar, written to `out` only as far as it is read. Reads may not go far back."""
 
-    def __init__(self, packed: Storage, module: str, out: BinaryIO, bar: Any) -> None:
+    def __init__(self, packed: Storage, module: str, out: BinaryIO, bar: "tqdm[NoReturn]") -> None:
         super().__init__(packed, 0, 1 << 62, packed.location, "", "")
         self._pieces, self._out, self._bar = _pieces(packed, module), out, bar
         self._held, self._at, self._used = b"", 0, 0
@@ -120,7 +126,7 @@ def _write_tar(storage: Storage, module: str, out: BinaryIO) -> None:
         head = tar.read(0, RECORD + 1)
         if not is_header(head[:BLOCK]) and not is_empty(head, len(head)):
             raise _not_a_tar(location)
-        for count, member in enumerate(tars.members(tar, []), 1):
+        for count, member in enumerate(tar_reader.members(tar, []), 1):
             limits.check_members(location, count)
             stored = member.size if member.runs is None else sum(member.runs[1::2])
             limits.check_size(f"{shown(member.fields)} in {location}", stored)

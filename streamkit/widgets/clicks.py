@@ -5,13 +5,21 @@ JupyterLab does not do by default. This takes ours out of the queue and leaves e
 order. It relies on private attributes of ipykernel 6 and 7, so it does nothing where they are
 missing, and clicks then wait for the cell to end.
 """
+# ruff: noqa: SLF001
 
 import json
 import threading
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from streamkit.memory import ipython
+
+if TYPE_CHECKING:
+    from ipywidgets import Button
+
+# Ipykernel's kernel, whose attributes differ between versions, and one message as it arrives.
+Kernel = Any
+Frames = list[object]
 
 
 def serve(comm_ids: Collection[str]) -> None:
@@ -32,13 +40,13 @@ def serve(comm_ids: Collection[str]) -> None:
         kernel.comm_manager.comm_msg(None, identities, message)
 
 
-def allow_subshells(button: Any) -> None:
+def allow_subshells(button: "Button") -> None:
     """Ipykernel 7.4 would send a click back to the busy shell that made the button."""
     if hasattr(button.comm, "_reply_subshell_for"):
         button.comm._reply_subshell_for = lambda data, chosen: chosen
 
 
-def _from_queue(kernel: Any, comm_ids: Collection[str]) -> list[Any]:
+def _from_queue(kernel: Kernel, comm_ids: Collection[str]) -> list[Frames]:
     """Ipykernel 6 moves messages from its socket to a queue of (number, handler, arguments)."""
     import zmq
 
@@ -50,15 +58,18 @@ def _from_queue(kernel: Any, comm_ids: Collection[str]) -> list[Any]:
     return [item[2][0] for item in ours]
 
 
-def _from_stream(kernel: Any, comm_ids: Collection[str]) -> list[Any]:
+def _from_stream(kernel: Kernel, comm_ids: Collection[str]) -> list[Frames]:
     """Ipykernel 7 makes a task of each message. The tasks take turns once the cell has ended."""
     import zmq
 
     stream = kernel.shell_channel_thread.manager.get_shell_channel_to_subshell_pair(None).to_stream
-    schedule, ours = stream._recv_callback, list[Any]()
+    schedule, ours = stream._recv_callback, list[Frames]()
 
-    def sort(raw: Any) -> Any:
-        return ours.append(raw) if _is_click(kernel, raw, comm_ids) else schedule(raw)
+    def sort(raw: Frames) -> object:
+        if not _is_click(kernel, raw, comm_ids):
+            return schedule(raw)
+        ours.append(raw)
+        return None
 
     stream._recv_callback = sort
     try:
@@ -68,7 +79,7 @@ def _from_stream(kernel: Any, comm_ids: Collection[str]) -> list[Any]:
     return ours
 
 
-def _is_click(kernel: Any, raw: Any, comm_ids: Collection[str]) -> bool:
+def _is_click(kernel: Kernel, raw: Frames, comm_ids: Collection[str]) -> bool:
     """Look at a message without deserialising it, which can be done only once."""
     try:
         _, frames = kernel.session.feed_identities(raw, copy=False)

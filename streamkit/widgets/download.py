@@ -7,11 +7,10 @@ import time
 from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
 
-from streamkit.downloads.job import Job
+from streamkit.downloads.background import BackgroundDownload
 from streamkit.memory import ipython
-from streamkit.units import format_size
+from streamkit.util.units import format_size
 from streamkit.widgets import clicks, render
 
 _REFRESH = 0.25
@@ -40,7 +39,9 @@ class Download:
         headers: Mapping[str, str] | None = None,
         connections: int | str = "auto",
     ) -> None:
-        self._job = Job(url, dest, checksum=checksum, headers=headers, connections=connections)
+        self._job = BackgroundDownload(
+            url, dest, checksum=checksum, headers=headers, connections=connections
+        )
         self._view: _View | None = None
 
     def start(self) -> "Download":
@@ -97,7 +98,7 @@ class Download:
 class _View:
     """The widgets of one job, and a thread that refreshes them only while it is running."""
 
-    def __init__(self, job: Job, shell: Any) -> None:
+    def __init__(self, job: BackgroundDownload, shell: ipython.Shell) -> None:
         import ipywidgets
 
         self._job, self._shell = job, shell
@@ -141,7 +142,7 @@ class _View:
         self._buttons.layout.display = "none" if state == "done" else "flex"
         return state
 
-    def _click(self, button: Any) -> None:
+    def _click(self, button: object) -> None:
         if button is self._pause:
             self._job.pause()
         else:
@@ -161,7 +162,7 @@ class _View:
                 widget.send_state()
 
 
-def _linger(job: Job) -> None:
+def _linger(job: BackgroundDownload) -> None:
     """Wait until the next refresh is due, or the job stops running."""
     if job.state == "running":
         # Besides a timeout or a pause this hides a failure, but the job keeps that for `wait`.
@@ -169,12 +170,12 @@ def _linger(job: Job) -> None:
             job.wait(_REFRESH)
 
 
-def _amount(job: Job) -> str:
+def _amount(job: BackgroundDownload) -> str:
     done, total = job.done, job.total
     return format_size(done) + ("" if total is None else f" of {format_size(total)}")
 
 
-def _status(job: Job, state: str) -> str:
+def _status(job: BackgroundDownload, state: str) -> str:
     if state != "running":
         return "not started" if state == "new" else state
     done, total, speed = job.done, job.total, job.speed
@@ -193,7 +194,7 @@ def _duration(seconds: float) -> str:
     return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
-def _html(job: Job, state: str) -> str:
+def _html(job: BackgroundDownload, state: str) -> str:
     name, total, error = escape(job.name), job.total, job.error
     share = 1.0 if state == "done" else min(1.0, job.done / total) if total else 0.0
     figure = f"{int(100 * share)}%" if total or state == "done" else ""

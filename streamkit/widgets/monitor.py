@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
 
 from streamkit.memory import ipython, registry
 from streamkit.widgets import clicks, reading
@@ -14,10 +14,17 @@ _CLICKS = 0.1
 _current: "Monitor | None" = None
 
 
+class _Ticker:
+    """Keeps `tick` out of the panel's public members."""
+
+    def __init__(self, tick: Callable[[], None]) -> None:
+        self.tick = tick
+
+
 class Monitor:
     """The live panel. `close` removes it."""
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: ipython.Shell) -> None:
         self._shell, self._owner = shell, os.getpid()
         self._closed = threading.Event()
         self._refreshed = self._served = 0.0
@@ -30,7 +37,8 @@ class Monitor:
 
         self._panel = Panel()
         display(self._panel.widget)
-        registry.panels.add(self)
+        self._ticker = _Ticker(self._tick)
+        registry.panels.add(self._ticker)
         shell.events.register("post_run_cell", self._after_cell)
         self._thread = threading.Thread(target=self._run, name="streamkit-monitor", daemon=True)
         self._thread.start()
@@ -48,7 +56,7 @@ class Monitor:
     def close(self) -> None:
         if self._shell is not None and not self._closed.is_set():
             self._closed.set()
-            registry.panels.discard(self)
+            registry.panels.discard(self._ticker)
             self._shell.events.unregister("post_run_cell", self._after_cell)
             self._thread.join(5)
             self._panel.close()
@@ -98,7 +106,8 @@ def monitor() -> Monitor:
     if _current is not None:
         _current.close()
     shell = ipython.shell()
-    _current = Monitor(shell if hasattr(shell, "kernel") else None)
-    if _current._shell is None:
+    in_notebook = hasattr(shell, "kernel")
+    _current = Monitor(shell if in_notebook else None)
+    if not in_notebook:
         print(_current)
     return _current

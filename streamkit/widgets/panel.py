@@ -4,16 +4,15 @@ import collections
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import ipywidgets
 
+from streamkit.budgets.configure import configure
+from streamkit.budgets.usage import usage
 from streamkit.memory import registry
-from streamkit.memory.configure import configure
-from streamkit.memory.holders import find_holders
-from streamkit.memory.release import release
-from streamkit.memory.usage import process_bytes, usage
-from streamkit.units import format_size
+from streamkit.memory.release import process_bytes, release
+from streamkit.memory.variables import find_variables
+from streamkit.util.units import format_size
 from streamkit.widgets import clicks, reading, render
 
 # Made up front: a widget made later, from a thread, may never reach Colab's front end.
@@ -25,11 +24,11 @@ class Panel:
     """The widgets. `refresh` and the buttons may be used from any thread, at any time."""
 
     def __init__(self) -> None:
-        self._made: list[Any] = []
-        self.buttons: list[Any] = []
+        self._made: list[ipywidgets.Widget] = []
+        self.buttons: list[ipywidgets.Widget] = []
         self._history: collections.deque[render.Point] = collections.deque(maxlen=2 * render.WINDOW)
         self._drawing, self._acting = threading.Lock(), threading.Lock()
-        self._shown: list[reading.Cached] = []
+        self._shown: list[registry.CacheReport] = []
         self._overview, self._more, self._note = (self._html(width="100%") for _ in range(3))
         self._budget = self._html(margin="0 0 0 auto")
         self._rows = [
@@ -43,7 +42,7 @@ class Panel:
             self._button("Release all", self._releaser("Release all", True, True), "sk-main"),
             self._button("Release cache", self._releaser("Release cache", True, False)),
             self._button("Free GPU", self._releaser("Free GPU", False, True)),
-            self._button("Largest variables", lambda: render.holders(find_holders())),
+            self._button("Largest variables", lambda: render.holders(find_variables())),
             self._budget,
             self._button("−", functools.partial(self._step_budget, -1)),
             self._button("+", functools.partial(self._step_budget, 1)),
@@ -88,18 +87,20 @@ class Panel:
                     if part is not None:
                         part.close()
 
-    def _keep(self, widget: Any) -> Any:
+    def _keep(self, widget: ipywidgets.Widget) -> ipywidgets.Widget:
         self._made.append(widget)
         return widget
 
-    def _html(self, **layout: str) -> Any:
+    def _html(self, **layout: str) -> ipywidgets.HTML:
         return self._keep(ipywidgets.HTML(layout=layout))
 
-    def _box(self, *children: Any) -> Any:
+    def _box(self, *children: ipywidgets.Widget) -> ipywidgets.HBox:
         layout = {"align_items": "center", "flex_flow": "row wrap", "overflow": "visible"}
         return self._keep(ipywidgets.HBox(children, layout=layout))
 
-    def _button(self, label: str, action: Callable[[], str], style: str = "sk-plain") -> Any:
+    def _button(
+        self, label: str, action: Callable[[], str], style: str = "sk-plain"
+    ) -> ipywidgets.Button:
         button = ipywidgets.Button(description=label, layout={"width": "auto"}).add_class(style)
         button.on_click(lambda _: self._act(action))
         clicks.allow_subshells(button)
@@ -121,7 +122,7 @@ class Panel:
         for row in self._shown[position : position + 1]:
             if cache := row.cache and row.cache():
                 before = process_bytes()
-                cache.shrink()
+                cache.release()
                 freed = format_size(max(0, before - process_bytes()))
                 registry.mark("release", freed)
                 return render.note(f"{row.name}:", f"Released {freed} of RAM.")

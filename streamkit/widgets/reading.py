@@ -1,22 +1,10 @@
 """One look at everything that the panel shows. It holds no dataset or loader."""
 
 import time
-import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from streamkit.budgets.usage import Usage, usage
 from streamkit.memory import registry
-from streamkit.memory.usage import Usage, usage
-
-
-class Cached(NamedTuple):
-    """One cache, as seen through the largest live view that uses it."""
-
-    name: str
-    samples: int
-    share: float
-    hit_rate: float | None
-    size: int
-    cache: "weakref.ref[Any] | None"
 
 
 class Loading(NamedTuple):
@@ -28,7 +16,7 @@ class Loading(NamedTuple):
 class Reading(NamedTuple):
     time: float
     usage: Usage
-    datasets: list[Cached]
+    datasets: list[registry.CacheReport]
     loading: Loading | None
 
 
@@ -36,26 +24,13 @@ def read() -> Reading:
     return Reading(time.time(), usage(), _datasets(), _loading())
 
 
-def _datasets() -> list[Cached]:
-    largest: dict[int, Any] = {}
-    for dataset in registry.datasets:
-        family = id(dataset._cache or dataset._tally)
-        if family not in largest or len(dataset) > len(largest[family]):
-            largest[family] = dataset
-    found = []
-    for dataset in largest.values():
-        stats, cache = dataset.stats, dataset._cache
-        found.append(
-            Cached(
-                dataset._title(),
-                len(dataset),
-                dataset._cached_share(),
-                stats.hit_rate if stats.hits + stats.misses else None,
-                cache.ram.size if cache else 0,
-                weakref.ref(cache) if cache else None,
-            )
-        )
-    return found
+def _datasets() -> list[registry.CacheReport]:
+    """Each cache, as seen through the largest live view that uses it."""
+    largest: dict[int, registry.Reporter] = {}
+    for view in registry.datasets:
+        if view.family not in largest or len(view) > len(largest[view.family]):
+            largest[view.family] = view
+    return [view.report() for view in largest.values()]
 
 
 def _loading() -> Loading | None:
@@ -68,5 +43,5 @@ def _loading() -> Loading | None:
     return Loading(
         sum(one.samples for one in recent) / seconds,
         sum(one.waited for one in recent) / seconds,
-        any(loader._allowance.running for loader in registry.loaders),
+        bool(list(registry.running)),
     )

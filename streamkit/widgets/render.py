@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import NamedTuple
 
-from streamkit.memory.holders import SMALLEST, Holder
-from streamkit.memory.usage import Usage
-from streamkit.units import format_size
-from streamkit.widgets.reading import Cached, Loading, Reading
+from streamkit.budgets.usage import Usage
+from streamkit.memory.registry import CacheReport
+from streamkit.memory.variables import SMALLEST, Variable
+from streamkit.util.units import format_size
+from streamkit.widgets.reading import Loading, Reading
 
 WINDOW = 300  # seconds on the timeline
 
@@ -73,7 +74,7 @@ def overview(
     return f'{_ram(now)}{timeline}<div class="sk-tiles">{"".join(tiles)}</div>'
 
 
-def dataset(row: Cached) -> str:
+def dataset(row: CacheReport) -> str:
     hits = "no reads" if row.hit_rate is None else f"{row.hit_rate:.0%} hits"
     held = f"{row.share:.0%} cached · {format_size(row.size)}" if row.cache else "cache off"
     return (
@@ -92,7 +93,7 @@ def note(title: str, text: str) -> str:
     return f'<div class="sk-note">{stamp} <b>{escape(title)}</b> {escape(text)}</div>'
 
 
-def holders(found: Sequence[Holder]) -> str:
+def holders(found: Sequence[Variable]) -> str:
     if not found:
         return note("Largest variables:", f"none holds {format_size(SMALLEST)} or more.")
     most = found[0].ram + found[0].gpu

@@ -10,7 +10,7 @@ from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 
 import streamkit as sk
-from tests.data import class_images, picture, write_folder
+from tests.data import cache_of, class_images, picture, write_folder
 
 Pair = collections.namedtuple("Pair", "a b")
 
@@ -75,7 +75,7 @@ def test_a_transform_damages_neither_the_cache_nor_the_dataset():
 def test_a_crop_does_not_drag_its_volume_into_the_cache():
     data = sk.CachedDataset([torch.zeros(1000, 1000)[:2, :2]])
     data[0]
-    assert 0 < data._cache.ram.size < 2000
+    assert 0 < cache_of(data).ram.size < 2000
 
 
 def test_a_monai_dataset(tmp_path):

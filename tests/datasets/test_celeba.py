@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms as T
 
 import streamkit as sk
-from streamkit.datasets import celeba
+from streamkit.records import celeba
 from tests.celeba import ATTRIBUTES, write_celeba
 from tests.hosting import hosting
 

@@ -110,10 +110,3 @@ class Handler(BaseHTTPRequestHandler):
             self.server.sent += len(piece)
             if rate:
                 time.sleep(max(0, began + (position - start) / rate - time.monotonic()))
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)

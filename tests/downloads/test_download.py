@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from streamkit import files
-from streamkit.downloads import retry
 from streamkit.downloads.download import download
 from streamkit.errors import DownloadError
+from streamkit.net import retry
+from streamkit.util import files
 from tests.downloads.server import MIB, QUOTA, Host, content
 
 DATA = content(3 * MIB + 17)

@@ -10,13 +10,15 @@ import zlib
 
 import pytest
 
-from streamkit import files
-from streamkit.downloads import drive, retry
+from streamkit.downloads import drive
 from streamkit.downloads.destination import key_of
 from streamkit.downloads.download import download
-from streamkit.downloads.link import Link
 from streamkit.errors import DownloadError
-from tests.downloads.server import MIB, QUOTA, Host, content, until
+from streamkit.net import retry
+from streamkit.net.link import Link
+from streamkit.util import files
+from tests.downloads.server import MIB, QUOTA, Host, content
+from tests.waiting import until
 
 DATA = content(8 * MIB + 3)
 SCRIPT = (

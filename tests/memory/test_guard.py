@@ -1,18 +1,34 @@
-import time
-
 import numpy as np
 
 import streamkit as sk
+from streamkit.memory import pressure
+from tests.kernels import run_script
 
 
 def test_caches_give_way_before_the_guard_raises():
-    sk.configure(disk=0)
-    data = sk.CachedDataset([np.ones(10_000_000, np.uint8)] * 30)
-    assert sum(1 for _ in data) == 30
-    with sk.guard(limit=sk.usage().process + 50e6):
-        mine = []
-        for _ in range(20):
-            mine.append(np.ones(10_000_000, np.uint8))
-            time.sleep(0.03)
-        time.sleep(0.3)
-        assert data._cache.ram.size < 170e6
+    # In a new process: after other tests, arrays land in freed heap and the process does not grow.
+    code = """
+        import numpy as np, streamkit as sk
+        from tests.waiting import until
+        sk.configure(disk=0)
+        data = sk.CachedDataset([np.ones(10_000_000, np.uint8)] * 30)
+        for _ in data:
+            pass
+        full = sk.usage().cache
+        with sk.guard(limit=sk.usage().process + 50e6):
+            mine = [np.ones(10_000_000, np.uint8) for _ in range(20)]
+            until(lambda: sk.usage().cache < 170e6)
+        print([full, sk.usage().cache])
+    """
+    full, left = run_script(code)
+    assert full >= 300e6 and 100e6 < left < 170e6
+
+
+def test_the_guard_does_not_raise_for_growth_that_the_caches_have_yet_to_make_room_for(monkeypatch):
+    monkeypatch.setattr(pressure, "look", lambda: None)  # as between two looks
+    data = sk.CachedDataset([np.ones(1000)])
+    list(data)
+    with sk.guard(limit=1000):
+        pressure.guard.judge()
+        sum(range(1000))  # a signal would be handled by now
+    assert data.stats.misses == 1 and sk.usage().cache > 0

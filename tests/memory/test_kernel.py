@@ -1,10 +1,9 @@
 """Release and the guard in a real kernel, of the current stack and of Colab's."""
 
-import time
-
 import pytest
 
 from tests.kernels import kernel
+from tests.waiting import until
 
 
 @pytest.fixture(scope="module")
@@ -48,29 +47,52 @@ def test_a_users_variables_stay_and_are_named(notebook):
     assert notebook.run("del kept, _; print(ref())") == "None"
 
 
-def test_a_leak_under_the_guard_ends_in_an_exception_and_the_kernel_lives(notebook):
-    notebook.run("guard = sk.guard(limit=sk.usage().process + 300e6); leak = []")
-    loop = "for _step in range(300): leak.append(np.ones(10_000_000, np.uint8)); time.sleep(0.005)"
+LEAK = """
+    import sys, threading, traceback
+    from streamkit.memory import pressure
+    from tests.waiting import until
+
+    def leak_until_stopped(into, limit):
+        while sk.usage().process < limit + 50e6:
+            into.append(np.ones(10_000_000, np.uint8))
+        until(lambda: False)
+
+    def main_frame():
+        return sys._current_frames()[threading.main_thread().ident]
+"""
+
+
+def test_a_leak_under_the_guard_ends_in_an_exception_and_the_kernel_lives(notebook, tmp_path):
+    notebook.run(LEAK)
+    notebook.run("limit = sk.usage().process + 300e6; guard = sk.guard(limit=limit); leak = []")
+    loop = "leak_until_stopped(leak, limit)"
     message = notebook.run(loop)
     assert message.startswith("MemoryBudgetError") and "leak (list" in message
-    assert 25 <= int(notebook.run("time.sleep(0.3); print(len(leak))")) <= 60
-    assert notebook.run("leak.clear(); time.sleep(0.3)") == ""
+    assert 25 <= int(notebook.run("print(len(leak))")) <= 40
+    assert notebook.run("leak.clear(); pressure.look()") == ""
     assert notebook.run(loop).startswith("MemoryBudgetError")
     # Memory that grows between cells must not raise inside the kernel's own loop.
-    notebook.run("import threading; threading.Timer(0.2, lambda: leak.append(big())).start()")
-    time.sleep(1)
+    grown = tmp_path / "grown"
+    notebook.run(f"""
+        def grow():
+            until(lambda: "run_code" not in str(traceback.extract_stack(main_frame())))
+            leak.append(big())
+            pressure.look()
+            open({str(grown)!r}, "w").close()
+        threading.Thread(target=grow).start()
+    """)
+    until(grown.exists)
     assert notebook.run("guard.stop(); leak.clear(); print('alive')") == "alive"
 
 
 def test_a_guarded_block_names_locals_and_ends_with_the_block(notebook):
+    notebook.run(LEAK)
     message = notebook.run("""
         def train():
-            history = []
-            with sk.guard(limit=sk.usage().process + 100e6):
-                for _ in range(300):
-                    history.append(np.ones(10_000_000, np.uint8))
-                    time.sleep(0.005)
+            history, limit = [], sk.usage().process + 100e6
+            with sk.guard(limit=limit):
+                leak_until_stopped(history, limit)
         train()
     """)
     assert "history in train()" in message
-    assert notebook.run("x = big(); time.sleep(0.3); del x; sk.release();") == ""
+    assert notebook.run("x = big(); pressure.look(); del x; sk.release();") == ""

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import streamkit as sk
 from streamkit.memory import gpu
 from streamkit.memory.release import drop_caches
-from tests.data import class_images, write_zip
+from tests.data import cache_of, class_images, write_zip
 from tests.kernels import run_script
 
 
@@ -69,7 +69,7 @@ def test_releases_from_another_thread_never_give_a_wrong_sample(tmp_path, make):
 def test_a_release_in_the_middle_of_a_batch_is_noticed(small_zip):
     data = sk.ImageDataset(small_zip)
     expected = torch.stack([image for image, _ in data])
-    pixels = data._heads.in_place(data._members)
+    pixels = data.__streamkit_pipeline__().run(np.arange(len(data))).batch().pixels
     drop_caches()
     assert np.array_equal(pixels[:], expected)
 
@@ -78,7 +78,7 @@ def test_a_dropped_dataset_frees_its_cache_although_a_worker_inherited_it(small_
     sk.release()
     data = sk.ImageDataset(small_zip)
     list(data)
-    batches, store = iter(sk.Loader(range(9), num_workers=1)), data._cache.ram
+    batches, store = iter(sk.Loader(range(9), num_workers=1)), cache_of(data).ram
     next(batches)
     del data
     gc.collect()
@@ -138,7 +138,7 @@ def test_folds_release_however_the_loop_ends(small_zip, leave, keep_cache, monke
     finally:
         gc.enable()
     assert not any(ref() for ref in left) and sys.last_value
-    assert bool(data._cache.ram.size) == keep_cache
+    assert bool(cache_of(data).ram.size) == keep_cache
 
 
 def test_cuda_is_never_initialised(monkeypatch):

@@ -4,8 +4,8 @@ import types
 
 import pytest
 
-from streamkit import files
 from streamkit.memory import system
+from streamkit.util import files
 from tests.data import write_folder
 
 GB = 10**9

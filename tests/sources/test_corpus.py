@@ -9,6 +9,7 @@ import zlib
 import pytest
 
 import streamkit as sk
+from streamkit.sources.locate import open_files
 from tests.sources.archives import contents
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -64,7 +65,7 @@ def test_results_stated_upstream(corpus):
     assert sums == ["b0061974"] + ["6f532343"] * 4
     incremental = sk.open(corpus / "tar/go/gnu-incremental.tar")
     assert incremental.names == ["test2/foo", "test2/sparse"]
-    assert incremental._sizes.tolist() == [64, 512 << 20]
+    assert open_files(incremental).sizes.tolist() == [64, 512 << 20]
     assert incremental.open("test2/sparse").read(9) == bytes(9)
     with pytest.raises(sk.SourceError, match="not a zip|damaged"):
         sk.open(corpus / "zip/go/readme.notzip")

@@ -8,6 +8,7 @@ import zipfile
 import pytest
 
 import streamkit as sk
+from streamkit.sources.locate import open_files
 from tests.sources.archives import contents, write
 
 LINKS = {
@@ -62,16 +63,16 @@ def test_a_file_given_to_tar_twice(tmp_path):
 
 def test_identity_follows_every_file(tmp_path):
     root = write(tmp_path / "root", "folder", {"a/f": b"1", "b": b"2"})
-    seen = [sk.open(root)._identity]
+    seen = [open_files(root).identity]
     (root / ".DS_Store").touch()
-    assert sk.open(root)._identity == seen[0]
+    assert open_files(root).identity == seen[0]
     for change in (
         lambda: os.utime(root / "a/f", (1, 1)),
         lambda: (root / "b").write_bytes(b"22"),
         lambda: (root / "b").rename(root / "c"),
     ):
         change()
-        seen.append(sk.open(root)._identity)
+        seen.append(open_files(root).identity)
     assert len(set(seen)) == 4
 
 

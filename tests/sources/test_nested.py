@@ -8,6 +8,7 @@ import pytest
 
 import streamkit as sk
 from streamkit.sources import locate, nested
+from streamkit.sources.locate import open_files
 from tests.data import class_images
 from tests.hosting import hosting
 from tests.sources.archives import contents, noise, overwrite, write
@@ -24,12 +25,12 @@ def test_paths_into_nested_archives(tmp_path, home, outer, inner):
     path = write(tmp_path / "comp.zip", outer, files)
     source = pickle.loads(pickle.dumps(sk.open(path / "d/train.zip/1")))
     assert contents(source) == {n[2:]: d for n, d in noise(6).items() if n[0] == "1"}
-    assert source._describe(0) == f"{path}/d/train.zip/1/001.bin"
-    assert nested.nearby(source, "train.csv") == (b"table", f"{path}/train.csv")
+    assert open_files(source).describe(0) == f"{path}/d/train.zip/1/001.bin"
+    assert nested.nearby(open_files(source), "train.csv") == (b"table", f"{path}/train.csv")
     assert locate.read_file(path / "d/train.zip/0/000.bin") == noise(6)["0/000.bin"]
     copies = {p: p.stat().st_mtime_ns for p in home.glob("unpacked/*") if p.suffix != ".lock"}
     assert len(copies) == (outer in ("deflated", "tar.gz")) + (inner == "tar.gz")
-    assert sk.open(path / "d/train.zip/1")._identity == source._identity
+    assert open_files(sk.open(path / "d/train.zip/1")).identity == open_files(source).identity
     assert all(p.stat().st_mtime_ns == written for p, written in copies.items())
 
 
@@ -37,9 +38,15 @@ def test_nearby_takes_the_nearest(tmp_path):
     table = packed(tmp_path, "deflated", {"t.csv": b"zipped"})
     files = {"a/b/x": b"", "a/t.csv": b"near", "t.csv": b"far", "t.csv.zip": table}
     (tmp_path / "beside.csv").write_bytes(b"beside")
-    source = sk.open(write(tmp_path / "comp.zip", "stored", files))._under("a/b")
-    found = [nested.nearby(source, name)[0] for name in ("t.csv", "beside.csv", "t.csv.zip/t.csv")]
-    assert found == [b"near", b"beside", b"zipped"] and nested.nearby(source, "absent.csv") is None
+    source = open_files(sk.open(write(tmp_path / "comp.zip", "stored", files))).under("a/b")
+    found = [
+        nested.nearby(open_files(source), name)[0]
+        for name in ("t.csv", "beside.csv", "t.csv.zip/t.csv")
+    ]
+    assert (
+        found == [b"near", b"beside", b"zipped"]
+        and nested.nearby(open_files(source), "absent.csv") is None
+    )
 
 
 def test_spooling_checks_space_and_checksum(tmp_path, home, monkeypatch):
@@ -98,11 +105,17 @@ def test_lists_globs_and_ranges(tmp_path):
     for location in (parts, folder / "*.x", folder / "s-{00..02}.x", outer / "s-*.x"):
         source = pickle.loads(pickle.dumps(sk.open(location)))
         assert contents(source) == files and source.names == sorted(files)
-        assert source._under("1").open("004.bin").read() == files["1/004.bin"]
-        assert source._describe(source._find("1/004.bin")).endswith("s-01.x/1/004.bin")
-        assert source._sizes.tolist() == [2000] * 9 and nested.nearby(source, "all.zip")
+        assert open_files(source).under("1").open("004.bin").read() == files["1/004.bin"]
+        assert (
+            open_files(source)
+            .describe(open_files(source).find("1/004.bin"))
+            .endswith("s-01.x/1/004.bin")
+        )
+        assert open_files(source).sizes.tolist() == [2000] * 9 and nested.nearby(
+            open_files(source), "all.zip"
+        )
     assert sk.open(folder / "*.x/2").names == ["002.bin", "005.bin", "008.bin"]
-    assert sk.open(parts)._identity != sk.open(parts[:2])._identity
+    assert open_files(parts).identity != open_files(sk.open(parts[:2])).identity
     for location, fault in (([], "empty"), (folder / "*.zip", "matches nothing")):
         with pytest.raises(sk.SourceError, match=fault):
             sk.open(location)
@@ -138,12 +151,14 @@ def test_remote(tmp_path):
     with hosting(tmp_path) as host:
         for location in ("stored.zip/in.zip", "s{0..1}.tar"):
             source = sk.open(f"{host.url}/{location}")
-            for future in source._ahead(np.arange(30), True):
+            for future in open_files(source).ahead(np.arange(30), True):
                 future.result()
             host.requests = 0
-            assert source._is_remote and contents(source) == files and not host.requests
+            assert open_files(source).is_remote and contents(source) == files and not host.requests
         source = sk.open(f"{host.url}/deflated.zip/in.zip")
-        assert contents(source) == files and nested.nearby(source, "t.csv")[0] == b"table"
+        assert (
+            contents(source) == files and nested.nearby(open_files(source), "t.csv")[0] == b"table"
+        )
         assert locate.read_file(f"{host.url}/stored.zip/t.csv") == b"table"
 
 

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import streamkit as sk
+from streamkit.sources.locate import open_files
 from tests.sources.archives import KINDS, contents, noise, overwrite, write
 
 FILES = {
@@ -38,7 +39,7 @@ def test_every_format_gives_the_same_files(tmp_path, kind):
             assert source.names == sorted(FILES) and len(source) == len(FILES)
             assert contents(source) == FILES
             assert {name: source.open(name).read() for name in FILES} == FILES
-            assert source._sizes.tolist() == [len(FILES[name]) for name in source.names]
+            assert open_files(source).sizes.tolist() == [len(FILES[name]) for name in source.names]
     assert sk.open(source) is source and "7 files" in repr(source)
     assert os.listdir(tmp_path) == ["data.jpg"]
 
@@ -46,16 +47,16 @@ def test_every_format_gives_the_same_files(tmp_path, kind):
 @pytest.mark.parametrize("kind", MAIN)
 def test_a_path_into_an_archive(tmp_path, kind, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    whole = sk.open(write(tmp_path / "data", kind, FILES))
-    for view in (sk.open("~/data/a/"), pickle.loads(pickle.dumps(whole._under("a")))):
+    whole = open_files(write(tmp_path / "data", kind, FILES))
+    for view in (open_files("~/data/a/"), pickle.loads(pickle.dumps(whole.under("a")))):
         assert view.names == ["b.txt", "deep/é 😀.bin"]
-        assert view._read_at(0) == FILES["a/b.txt"] and view._sizes.tolist() == [2500, 256]
-        assert (view._find("b.txt"), view._find("deep"), view._find("a0")) == (0, -1, -1)
-        assert contents(view._under("deep")) == {"é 😀.bin": bytes(range(256))}
-        assert view._describe(0).endswith("/data/a/b.txt") and view._location.endswith("/data/a")
-        assert view._identity != whole._identity
+        assert view.read_at(0) == FILES["a/b.txt"] and view.sizes.tolist() == [2500, 256]
+        assert (view.find("b.txt"), view.find("deep"), view.find("a0")) == (0, -1, -1)
+        assert contents(view.under("deep")) == {"é 😀.bin": bytes(range(256))}
+        assert view.describe(0).endswith("/data/a/b.txt") and view.location.endswith("/data/a")
+        assert view.identity != whole.identity
         with pytest.raises(IndexError):
-            view._read_at(2)
+            view.read_at(2)
     with pytest.raises(sk.SourceError, match="no file 'a/c.txt'.*'a/b.txt', 'a/deep/'"):
         whole.read("a/c.txt")
     with pytest.raises(sk.SourceError, match="nope"):
@@ -123,7 +124,7 @@ def test_children_after_a_read_in_the_parent(tmp_path, kind, method, monkeypatch
     write(tmp_path / "data", kind, noise(100))
     monkeypatch.chdir(tmp_path)
     source = sk.open("data")
-    source._read_at(0)
+    open_files(source).read_at(0)
     monkeypatch.chdir("/")
     context = multiprocessing.get_context(method)
     children = [context.Process(target=check, args=(source, seed)) for seed in range(2)]

@@ -11,6 +11,7 @@ import streamkit as sk
 from streamkit.widgets.download import _duration, _html
 from tests.hosting import Handler, hosting
 from tests.kernels import kernel, run_script
+from tests.waiting import until
 
 DATA = random.Random(0).randbytes(6 << 20)
 
@@ -38,13 +39,6 @@ def host(tmp_path):
         host.RequestHandlerClass, host.gate = Slow, threading.Event()
         yield host
         host.gate.set()
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_wait_resumes_and_outlasts_a_pause(host, tmp_path):

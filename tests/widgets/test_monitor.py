@@ -1,7 +1,6 @@
 import gc
 import re
 import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,7 @@ import pytest
 import streamkit as sk
 from streamkit.memory import gpu
 from streamkit.widgets.panel import Panel
-from tests.data import class_images, write_zip
+from tests.data import cache_of, class_images, write_zip
 from tests.kernels import kernel
 
 
@@ -75,7 +74,7 @@ def test_buttons_say_what_they_freed(panel, label):
     if label == "Release":
         panel._rows[len(panel._shown) - 1].children[1].click()
     note = panel._note.value if label == "Release" else click(panel, label)
-    assert bool(data._cache.ram.size) == (label == "Free GPU")
+    assert bool(cache_of(data).ram.size) == (label == "Free GPU")
     if label != "Free GPU":
         assert 45 <= float(re.search(r"Released ([\d.]+) MiB of RAM", note)[1]) < 90
 
@@ -97,7 +96,7 @@ def test_largest_variables_on_request(panel, monkeypatch):
 def test_it_holds_no_dataset_and_late_or_concurrent_clicks_are_harmless(panel):
     data = blocks()
     panel.refresh()
-    gone = weakref.ref(data), weakref.ref(data._cache)
+    gone = weakref.ref(data), weakref.ref(cache_of(data))
     del data
     gc.collect()
     assert not any(ref() for ref in gone)
@@ -158,12 +157,11 @@ def test_a_click_is_served_mid_cell_and_queued_cells_keep_their_order(notebook):
         print(buttons["Release all"].comm.comm_id, other.comm.comm_id)
     """).split()
     client = notebook.client
-    client.execute(
-        "for _ in sk.Loader(range(600), num_workers=0):\n"
-        "    time.sleep(0.05)\n"
-        "    if not data._cache.ram.size: log.append('freed'); break"
-    )
-    time.sleep(0.3)
+    notebook.start("""
+        for _ in sk.Loader(range(600), num_workers=0):
+            time.sleep(0.05)
+            if not sk.usage().cache: log.append('freed'); break
+    """)
     client.execute("log.append('first')")
     for comm_id in (theirs, ours):
         content = {"comm_id": comm_id, "data": {"method": "custom", "content": {"event": "click"}}}
@@ -184,10 +182,7 @@ def test_a_click_on_a_subshell_is_served_with_no_loader_running(notebook):
         data = sk.CachedDataset([np.ones(1 << 20)] * 4); list(data)
         print({b.description: b for b in sk.monitor()._panel.buttons}["Release all"].comm.comm_id)
     """)
-    client.execute(
-        "for _ in range(400):\n    time.sleep(0.05 * bool(held := data._cache.ram.size))"
-    )
-    time.sleep(0.3)
+    notebook.start("for _ in range(400): time.sleep(0.05 * bool(held := sk.usage().cache))")
     content = {"comm_id": comm_id, "data": {"method": "custom", "content": {"event": "click"}}}
     message = client.session.msg("comm_msg", content)
     message["header"]["subshell_id"] = subshell

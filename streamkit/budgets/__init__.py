@@ -1,0 +1,1 @@
+"""Setting and reading the RAM and disk budgets together."""

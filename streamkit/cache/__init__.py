@@ -1,0 +1,1 @@
+"""The store of numbered entries, in RAM and on disk."""

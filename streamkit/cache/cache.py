@@ -1,0 +1,215 @@
+"""A cache of numbered entries: RAM under the budget first, then disk.
+
+It fills until the budget is reached and keeps what it has. Under a fresh shuffle each epoch that
+hits as often as the cached share, which LRU does not.
+"""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streamkit.cache import disk
+from streamkit.cache.store import Cut, Entry, Store, words_for
+from streamkit.memory import pressure, registry, system
+from streamkit.memory.ledger import CACHE, Ledger, join, ledger
+from streamkit.memory.shared import Handle, SharedFile
+
+# What reading an entry back is taken to cost: a seek on an SSD, and a modest cloud disk.
+_DISK_SECONDS = 50e-6
+_DISK_BYTES_PER_SECOND = 250e6
+
+_live = registry.WeakRoll["Cache"]()
+
+
+class CacheCap(NamedTuple):
+    """A limit on the RAM of all the caches that carry the same `group` number."""
+
+    size: int
+    group: int
+
+
+class CacheSpec(NamedTuple):
+    """What a cache holds. Equal specs mean equal entries, and share one cache."""
+
+    key: str
+    slots: int
+    label: str
+    cap: CacheCap | None = None
+    # Whether `key` stands for the content in another process too, so disk entries can be kept.
+    lasting: bool = True
+    # Whether to write entries to disk even when they fit in RAM.
+    write_through: bool = False
+
+
+class Cache:
+    """Use `open_cache` to get one. It can be pickled for a worker, which then shares it."""
+
+    kind = CACHE
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        book: Ledger,
+        row: int | None,
+        file: SharedFile,
+        spill: disk.DiskCache,
+    ) -> None:
+        self.spec, self.disk = spec, spill
+        self._ledger, self._row = book, row
+        self.ram = Store(file, spec.slots, capacity=system.ram().limit)
+        _live.add(self)
+        registry.holders.add(self)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        handles = self._ledger.file.handle, self.ram.file.handle
+        return _rejoin, (self.spec, self._row, *handles, self.disk)
+
+    @property
+    def held(self) -> int:
+        return self.ram.size
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.ram.allocated
+
+    @property
+    def last_used(self) -> int:
+        return 0 if self._row is None else int(self._ledger.used[self._row])
+
+    def touch(self, samples: int) -> None:
+        """Record that samples were asked for, so that this cache does not count as idle."""
+        if self._row is not None:
+            self._ledger.touch(self._row, samples)
+
+    def has(self, slots: np.ndarray) -> np.ndarray:
+        return self.ram.has(slots) | self.disk.has(slots)
+
+    def mean_entry_size(self) -> int:
+        """Of the entries in RAM, or 0."""
+        return self.ram.size // max(1, int(self.ram.has(slice(None)).sum()))
+
+    def has_disk(self) -> bool:
+        """Whether anything was spilled. It asks the system, so ask once for a batch."""
+        return bool(self._ledger.disk_budget) and self.disk.exists()
+
+    def get(self, slot: int, on_disk: bool, cut: Cut | None = None) -> Entry | None:
+        """A private copy of an entry. `on_disk` is from `has_disk`."""
+        found = self.ram.get(slot, cut)
+        if found is None and on_disk:
+            found = self.disk.get(slot, cut)
+            if found is not None and self._room() >= found.size:
+                self._put_in_ram([found])
+        return found
+
+    def wants(self, slot: int, size: int, count: int) -> bool:
+        """Whether an entry is missing, and `count` entries of about this size might fit in RAM."""
+        fits = count * size <= 2 * self._ledger.allowed and self._room() > 0
+        return fits and not self.ram.has(slot)
+
+    def put(self, entries: Sequence[Entry], seconds: float) -> None:
+        """Keep entries, each of which took `seconds` to make, wherever there is room."""
+        if not entries:
+            return
+        refused = self._put_in_ram(entries)
+        # Of data that outgrows the budget, prefetch may yet evict what is in RAM. User code is
+        # taken to be too slow to run again.
+        at_risk = not self.spec.lasting and entries[0].size * self.spec.slots > self._ledger.allowed
+        spilled = [
+            entry
+            for entry in (entries if self.spec.write_through or at_risk else refused)
+            if self.spec.write_through
+            or _DISK_SECONDS + entry.size / _DISK_BYTES_PER_SECOND < seconds
+        ]
+        if spilled:
+            self.disk.put(spilled, self._ledger.disk_budget)
+
+    def release(self) -> None:
+        self.shrink(0)
+
+    def shrink(self, size: int) -> None:
+        with self._ledger.file.locked():
+            self.ram.truncate(size)
+            self._account()
+
+    def _put_in_ram(self, entries: Sequence[Entry]) -> Sequence[Entry]:
+        if self._room() < sum(entry.size for entry in entries):
+            self._drop_idle_caches()
+        if self._room() < min(entry.size for entry in entries):
+            return entries
+        with self._ledger.file.locked():
+            try:
+                with contextlib.suppress(OSError):  # no RAM, or no disk behind the fallback file
+                    return self.ram.put(entries, self._room())
+                return entries
+            finally:
+                self._account()
+
+    def _account(self) -> None:
+        if self._row is not None and not self.ram.closed:
+            self._ledger.held[self._row] = self.ram.size
+
+    def _room(self) -> int:
+        if self._row is None:
+            return 0
+        book, cap = self._ledger, self.spec.cap
+        if cap is None:
+            return book.room()
+        return min(book.room(), cap.size - int(book.held[book.group == cap.group].sum()))
+
+    def _drop_idle_caches(self) -> None:
+        """Empty the caches unused since this one was made, or for over a pass of either.
+
+        Training and validation sets take turns within that time, so they do not evict each other.
+        """
+        book = self._ledger
+        if self._row is None or book.room() > self._room():  # our own cap is what is full
+            return
+        for other in _live:
+            if other is not self and other.ram.size:
+                used = other.last_used
+                a_pass = max(self.spec.slots, other.spec.slots)
+                if used <= book.born[self._row] or book.clock - used > a_pass * 1.25:
+                    other.release()
+
+
+def open_cache(spec: CacheSpec) -> Cache:
+    """The live cache with this spec, or a new one. It is freed with its last user."""
+    spill = disk.DiskCache(spec.key, spec.slots, spec.label, 0 if spec.lasting else os.getpid())
+    for cache in _live:
+        if (cache.spec, cache.disk.path) == (spec, spill.path) and not cache.ram.closed:
+            return cache
+    book = ledger()
+    book.read_settings(disk.budget)
+    row = book.claim(CACHE, spec.cap.group if spec.cap else 0)
+    cache = Cache(spec, book, row, SharedFile.create(words_for(spec.slots)), spill)
+    temporary = None if spec.lasting else spill
+    weakref.finalize(cache, _discard, os.getpid(), book, row, cache.ram, temporary)
+    pressure.watch()
+    return cache
+
+
+def _discard(
+    owner: int, book: Ledger, row: int | None, ram: Store, spill: disk.DiskCache | None
+) -> None:
+    if os.getpid() == owner:
+        ram.close()  # closing the descriptor would free nothing while a forked child has a copy
+        if row is not None:
+            book.free_own(row)
+        if spill:
+            spill.remove()
+
+
+def _rejoin(
+    spec: CacheSpec, row: int | None, book_at: Handle, ram_at: Handle, spill: disk.DiskCache
+) -> Cache:
+    for cache in _live:
+        if cache.ram.file.identity == ram_at.identity:
+            return cache
+    file = SharedFile.attach(ram_at)
+    if file is None or (book := join(book_at)) is None:
+        return open_cache(spec)
+    return Cache(spec, book, row, file, spill)

@@ -1,0 +1,193 @@
+"""The disk tier: stores under `home`, bounded together by the disk budget."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import shutil
+import time
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+from streamkit import settings
+from streamkit.cache.store import Cut, Entry, Store, words_for
+from streamkit.memory.shared import SharedFile
+from streamkit.util import files
+
+DEFAULT_DISK = "25%"
+
+# Part of every file's name, so files of another layout are never read, and age out.
+_VERSION = 1
+_NAME = re.compile(r"(?P<label>.*)\.(?P<slots>\d+)\.(?P<pid>\d+)\.[0-9a-f]{32}\.v(?P<version>\d+)")
+# A full disk breaks far more than a cache.
+_KEEP_FREE = 256 << 20
+
+_live: "weakref.WeakValueDictionary[int, DiskCache]" = weakref.WeakValueDictionary()
+_is_network = functools.lru_cache(16)(lambda path: files.is_network(path))  # the panel keeps asking
+
+
+class CacheFile(NamedTuple):
+    path: Path
+    label: str
+    size: int
+    used: float
+
+
+def folder() -> Path | None:
+    """Where the stores live, or None if there is no private, local place for them."""
+    path = settings.scratch("cache")
+    return None if path is None or _is_network(path) else path
+
+
+def budget() -> int:
+    """The disk budget. A percentage is of the space that is free or already ours."""
+    if (root := folder()) is None:
+        return 0
+    return settings.size("disk", shutil.disk_usage(root).free + used(root), DEFAULT_DISK)
+
+
+def used(root: Path | None) -> int:
+    return sum(file.size for file in listing(root))
+
+
+def listing(root: Path | None) -> list[CacheFile]:
+    """The stores in `root`, least recently used first."""
+    found = []
+    with contextlib.suppress(OSError):
+        for item in os.scandir(root) if root else ():
+            if match := _NAME.fullmatch(item.name):
+                status = item.stat(follow_symlinks=False)
+                found.append(CacheFile(Path(item), match["label"], status.st_size, status.st_mtime))
+    return sorted(found, key=lambda file: file.used)
+
+
+def trim(size: int) -> None:
+    """Shrink the disk tier to `size` bytes, oldest store first."""
+    if (root := folder()) is None:
+        return
+    with contextlib.suppress(OSError), files.locked(root / "lock"):
+        found = listing(root)
+        excess = sum(file.size for file in found) - size
+        for file in found:
+            if excess > 0:
+                _shrink(file.path, excess)
+                excess -= file.size
+
+
+class DiskCache:
+    """One store on disk, made when it is first written. A failing disk only makes it miss.
+
+    With an `owner` (a process id) it is temporary, and is deleted once that process has gone.
+    """
+
+    def __init__(self, key: str, slots: int, label: str, owner: int = 0) -> None:
+        digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:32]
+        label = re.sub(r"[^A-Za-z0-9_-]+", "_", label)[-40:]
+        root = folder()
+        self.path = root / f"{label}.{slots}.{owner}.{digest}.v{_VERSION}" if root else None
+        self._slots = slots
+        self._born = time.time()
+        self._touched = 0.0
+        self._store: Store | None = None
+        _live[id(self)] = self
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_store": None}
+
+    def has(self, slots: np.ndarray | int) -> np.ndarray | bool:
+        store = self._open()
+        return store.has(slots) if store else False
+
+    def exists(self) -> bool:
+        return self._open() is not None
+
+    def get(self, slot: int, cut: Cut | None) -> Entry | None:
+        if (store := self._open()) is None:
+            return None
+        try:
+            if time.time() - self._touched > 5:
+                self._touched = time.time()
+                os.utime(str(self.path))
+            return store.get(slot, cut)
+        except OSError:
+            return None
+
+    def put(self, entries: Sequence[Entry], limit: int) -> bool:
+        """Store what fits under `limit` bytes for the whole tier. Says whether all of it did."""
+        if self.path is None or not limit:
+            return False
+        with contextlib.suppress(OSError), files.locked(self.path.parent / "lock"):
+            table = 0 if self._open() else words_for(self._slots) * 8
+            room = self._make_room(table + sum(entry.size for entry in entries), limit) - table
+            if table and room >= min(entry.size for entry in entries):
+                # Real zeros: writing to a mapped hole on a full disk would kill the process.
+                with files.atomic_write(self.path) as file:
+                    os.chmod(file.name, 0o600)
+                    file.write(bytes(table))
+            if store := self._open():
+                return not store.put(entries, room)
+        return False
+
+    def remove(self) -> None:
+        """Delete the store. It takes no lock, because finalizers call it."""
+        if self.path:
+            _shrink(self.path, None)
+
+    def _open(self) -> Store | None:
+        store = self._store
+        if (store is None or store.closed) and self.path is not None:
+            store = self._store = _open_store(self.path, self._slots)
+        return store
+
+    def _make_room(self, wanted: int, limit: int) -> int:
+        """Delete stores that nobody has used since this one was opened, until `wanted` fits."""
+        assert self.path is not None
+        found = listing(self.path.parent)
+        room = limit - sum(file.size for file in found)
+        live = {cache.path for ref in _live.valuerefs() if (cache := ref())} | {self.path}
+        for file in found:
+            stale = room < wanted and file.used < self._born and file.path not in live
+            if stale or _is_abandoned(file.path):
+                _shrink(file.path, None)
+                room += file.size
+        return min(room, shutil.disk_usage(self.path.parent).free - _KEEP_FREE)
+
+
+def _open_store(path: Path, slots: int) -> Store | None:
+    try:
+        fd = os.open(path, os.O_RDWR | files.BINARY | getattr(os, "O_NOFOLLOW", 0))
+    except OSError:
+        return None
+    status = os.fstat(fd)
+    # Entries may be pickles, so a file that another user could have written is never read.
+    if not settings.is_private(status) or status.st_size < words_for(slots) * 8:
+        os.close(fd)
+        return None
+    store = Store(SharedFile(fd, words_for(slots), str(path)), slots, checked=True)
+    return None if store.closed else store
+
+
+def _is_abandoned(path: Path) -> bool:
+    match = _NAME.fullmatch(path.name)
+    return bool(match and int(match["pid"]) and not psutil.pid_exists(int(match["pid"])))
+
+
+def _shrink(path: Path, excess: int | None) -> None:
+    """Take `excess` bytes off a store, or delete it. Processes that have it open notice."""
+    match = _NAME.fullmatch(path.name)
+    with contextlib.suppress(OSError):
+        if match and int(match["version"]) == _VERSION:
+            store = _open_store(path, int(match["slots"]))
+            if store and excess is not None and excess < store.size:
+                store.truncate(store.size - excess)
+                return
+            if store:
+                store.close()
+            del store  # Windows does not delete an open file
+        path.unlink()

@@ -1,0 +1,198 @@
+"""A file of numbered entries that many processes read without a lock.
+
+Layout: a header, a table with a row for each slot, then the entries in the order they came.
+Writers hold a lock that the caller provides. An entry exists once its length is in the table,
+which is written last, so a writer that dies leaves nothing half-made.
+"""
+
+import contextlib
+import mmap
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streamkit.memory.shared import SharedFile
+from streamkit.util import files
+
+ALIGN = 64
+_GENERATION, _SIZE, _CLOSED, _HEADER = range(4)
+_COLUMNS = 4
+_WORTH_CUTTING = 4 << 20
+
+# From an entry's first bytes, its length and its tag, the sizes of its parts.
+Cut = Callable[[bytearray, int, int], list[int]]
+
+
+class Entry(NamedTuple):
+    """Bytes to store, in parts, with a number that means what the owner likes."""
+
+    slot: int
+    parts: Sequence[memoryview]
+    tag: int = 0
+
+    @property
+    def size(self) -> int:
+        return sum(len(part) for part in self.parts)
+
+
+class InPlace(NamedTuple):
+    """Entries in a store's own memory, read-only.
+
+    Whatever is made from them counts only if the store still has this `generation` afterwards.
+    """
+
+    data: np.ndarray
+    offsets: np.ndarray
+    lengths: np.ndarray
+    tags: np.ndarray
+    generation: int
+
+
+def words_for(slots: int) -> int:
+    """The length of the header and table, padded so that entries start on a page."""
+    page = mmap.ALLOCATIONGRANULARITY // 8
+    return -(-(_HEADER + _COLUMNS * slots) // page) * page
+
+
+class Store:
+    """Entries in a `SharedFile`.
+
+    With a `capacity`, a file in RAM is mapped whole, for `view`. With `checked`, each entry has a
+    CRC: after a crash a disk may hold the table without the data.
+    """
+
+    def __init__(self, file: SharedFile, slots: int, capacity: int = 0, checked: bool = False):
+        self.file = file
+        self._checked = checked
+        self._header = file.numbers[:_HEADER]
+        table = file.numbers[_HEADER : _HEADER + _COLUMNS * slots].reshape(slots, _COLUMNS)
+        self._lengths, self._offsets, self._tags, self._sums = table.T
+        self._start = file.numbers.nbytes
+        self._map = _map_whole(file, capacity) if capacity and file.path is None else None
+        self._data = None
+        if self._map is not None:
+            self._data = np.frombuffer(self._map, np.uint8, offset=self._start)
+            self._data.flags.writeable = False
+
+    @property
+    def size(self) -> int:
+        return int(self._header[_SIZE])
+
+    @property
+    def allocated(self) -> int:
+        """The bytes of RAM behind the file, by the system's count."""
+        return 0 if self.file.path else os.fstat(self.file.fd).st_blocks * 512
+
+    @property
+    def generation(self) -> int:
+        """Changes before any entry is destroyed. What was read across a change is void."""
+        return int(self._header[_GENERATION])
+
+    @property
+    def closed(self) -> bool:
+        return bool(self._header[_CLOSED])
+
+    def has(self, slots: np.ndarray | slice | int) -> np.ndarray:
+        return self._lengths[slots] > 0
+
+    def get(self, slot: int, cut: Cut | None = None) -> Entry | None:
+        """A private copy of an entry. `cut` chooses its parts, which are then freed one by one."""
+        generation, length = self.generation, int(self._lengths[slot])
+        offset, tag = int(self._offsets[slot]), int(self._tags[slot])
+        if length <= 0 or offset < 0 or offset + length > self.size:
+            return None
+        sizes = [length]
+        if cut and length > _WORTH_CUTTING:
+            head = bytearray(4096)
+            files.read_into(self.file.fd, memoryview(head), self._start + offset)
+            sizes = cut(head, length, tag)
+        entry, done = Entry(slot, [np.empty(size, np.uint8).data for size in sizes], tag), 0
+        for part in entry.parts:
+            done += files.read_into(self.file.fd, part, self._start + offset + done)
+        if generation != self.generation:
+            return None
+        if done < length or (self._checked and _checksum(entry) != self._sums[slot]):
+            self._lengths[slot] = 0  # so that it can be stored again
+            return None
+        return entry
+
+    def view(self, slots: np.ndarray) -> InPlace | None:
+        """These entries where they lie, or None unless all are present."""
+        if self._data is None:
+            return None
+        generation = self.generation
+        lengths = self._lengths[slots]
+        if not lengths.all():
+            return None
+        return InPlace(self._data, self._offsets[slots], lengths, self._tags[slots], generation)
+
+    def put(self, entries: Sequence[Entry], room: int) -> list[Entry]:
+        """Add what fits in `room` bytes, and return the rest."""
+        if self.closed:
+            return list(entries)
+        if self._data is not None:
+            room = min(room, len(self._data) - self.size)
+        refused = []
+        for entry in entries:
+            if 0 < self._lengths[entry.slot] <= self.size - self._offsets[entry.slot] <= self.size:
+                continue
+            offset = position = self.size
+            padded = -(-entry.size // ALIGN) * ALIGN
+            if padded > room:
+                refused.append(entry)
+                continue
+            self._lengths[entry.slot] = 0
+            for part in entry.parts:
+                files.write_at(self.file.fd, part, self._start + position)
+                position += len(part)
+            room -= padded
+            self._header[_SIZE] = offset + padded
+            self._offsets[entry.slot], self._tags[entry.slot] = offset, entry.tag
+            if self._checked:
+                self._sums[entry.slot] = _checksum(entry)
+            self._lengths[entry.slot] = position - offset
+        return refused
+
+    def truncate(self, size: int) -> None:
+        """Drop the newest entries until `size` bytes remain, and give their memory back."""
+        doomed = (self._lengths != 0) & (self._offsets + self._lengths > size)
+        size = max(0, min(self.size, int(self._offsets[doomed].min(initial=max(size, 0)))))
+        self._lengths[doomed] = 0
+        self._header[_GENERATION] += 1
+        self._header[_SIZE] = size = -(-size // ALIGN) * ALIGN
+        if self._map is not None:
+            # A hole frees the pages whoever maps them; shortening the file would crash them.
+            first = -(-(self._start + size) // mmap.PAGESIZE) * mmap.PAGESIZE
+            if first < len(self._map):
+                self._map.madvise(mmap.MADV_REMOVE, first)
+        else:
+            with contextlib.suppress(OSError):  # Windows refuses while the table is mapped
+                os.ftruncate(self.file.fd, self._start + size)
+
+    def close(self) -> None:
+        """Empty the store for good, in every process that has it open."""
+        self._header[_CLOSED] = 1
+        self.truncate(0)
+
+
+def _map_whole(file: SharedFile, capacity: int) -> mmap.mmap | None:
+    """Map a sparse file, if this system can punch holes in it."""
+    start = file.numbers.nbytes
+    try:
+        if os.fstat(file.fd).st_size == start:
+            os.ftruncate(file.fd, start + capacity + mmap.PAGESIZE)
+        whole = mmap.mmap(file.fd, 0)
+        whole.madvise(mmap.MADV_REMOVE, (len(whole) - 1) // mmap.PAGESIZE * mmap.PAGESIZE)
+    except (OSError, AttributeError):
+        return None
+    return whole
+
+
+def _checksum(entry: Entry) -> int:
+    total = zlib.crc32(b"%d %d" % (entry.slot, entry.tag))
+    for part in entry.parts:
+        total = zlib.crc32(part, total)
+    return total

@@ -1,0 +1,5 @@
+"""The ``streamkit`` command and its demo."""
+
+from streamkit.cli.commands import main
+
+__all__ = ["main"]

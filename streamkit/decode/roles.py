@@ -1,0 +1,31 @@
+"""What a value is, which decides how a transform treats it."""
+
+import enum
+
+
+class Role(enum.Enum):
+    IMAGE = "image"
+    MASK = "mask"
+    BOXES = "boxes"
+    VOLUME = "volume"
+    AUDIO = "audio"
+    PLAIN = "plain"
+    # An array or JSON from a file, which could be any of the others.
+    UNKNOWN = "unknown"
+
+
+_BY_TYPE = {
+    "Image": Role.IMAGE,
+    "Video": Role.IMAGE,
+    "Mask": Role.MASK,
+    "BoundingBoxes": Role.BOXES,
+    "KeyPoints": Role.BOXES,
+}
+
+
+def role_by_type(value: object) -> Role | None:
+    """The role that a value states by being one of torchvision's ``tv_tensors``."""
+    for kind in type(value).__mro__:
+        if kind.__module__.startswith("torchvision.tv_tensors."):
+            return _BY_TYPE.get(kind.__name__)
+    return None

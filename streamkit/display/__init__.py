@@ -1,0 +1,1 @@
+"""What a notebook shows for a dataset: cards and previews."""

@@ -1,0 +1,1 @@
+"""Hosts, credentials and retries: from a pasted link to a checked reply."""

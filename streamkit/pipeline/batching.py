@@ -1,0 +1,281 @@
+"""The steps after the cache, for the samples of one batch."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from streamkit.decode.pixels import Pixels
+from streamkit.pipeline.cached_stage import CachedStage
+from streamkit.pipeline.in_place import CachedImages
+from streamkit.pipeline.labels import Labels
+from streamkit.pipeline.skipping import FaultPolicy
+from streamkit.transforms.plan import run
+from streamkit.transforms.randomness import Draws, Randomness
+from streamkit.transforms.sample import Frame, Sample
+from streamkit.transforms.tail import ImageStack, SeparateImages, Tail
+from streamkit.util.hashing import uniforms
+from streamkit.util.nesting import Path, replaced
+from streamkit.util.threads import split_over_threads
+
+# Mixed into a sample's seed, so that no two parts of a pipeline draw the same numbers.
+_FOR_THE_TAIL, _FOR_LOADING = 0x5EED, 0x10AD
+
+# Whole samples by their position in the batch. Skipped ones are missing.
+Samples = dict[int, object]
+
+
+@dataclass
+class PixelBatch:
+    """8-bit images that still need their tail, which the loader runs where it is cheapest.
+
+    `rest` is each sample with None at `path`, or if `collated` the batch that those make.
+    """
+
+    pixels: ImageStack
+    tail: Tail
+    flips: np.ndarray | None
+    rest: object
+    path: Path
+    collated: bool = False
+
+    def with_images(self, images: torch.Tensor) -> object:
+        return replaced(self.rest, self.path, images)
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """A seed for each sample of a batch, and the generators that are to follow them."""
+
+    values: np.ndarray
+    randomness: Randomness
+
+
+class BatchRun:
+    """One batch. Without `seeds`, steps draw from the generators as they are."""
+
+    def __init__(
+        self,
+        stage: CachedStage,
+        labels: Labels | None,
+        faults: FaultPolicy,
+        rows: np.ndarray,
+        seeds: Seeds | None,
+    ) -> None:
+        self._stage = stage
+        self._plan = stage.plan
+        self._labels = labels
+        self._faults = faults
+        self._rows = rows
+        self._seeds = seeds
+        self._relabels = labels is not None and labels.transform is not None
+        self._steps_are_known = not (self._plan.user_steps or self._relabels)
+
+    def samples(self) -> Samples:
+        """Whole samples, with every step run as it is written."""
+        steps = [*self._plan.middle, *self._plan.tail]
+        draws_numbers = self._relabels or any(step.random is not False for step in steps)
+        made: Samples = {}
+        with self._generators() as (loading, draws):
+            for position, sample in self._recalled(range(len(self._rows)), loading):
+                with self._blaming(position):
+                    if draws_numbers:
+                        self._seed(draws, position)
+                    self._hand_over(sample)
+                    run(steps, sample, draws)
+                    self._plan.voice_doubts(sample)
+                    self._add_label(position, sample)
+                    made[position] = sample.whole()
+                del sample
+        return made
+
+    def batch(self, threads: int = 1) -> PixelBatch | Samples:
+        """A batch for the tail if its images are alike, and otherwise whole samples."""
+        if not self._plan.middle and not self._relabels and (ready := self._straight_from_cache()):
+            return ready
+        parts = split_over_threads(self._middles, len(self._rows), threads)
+        made = {position: sample for part in parts for position, sample in part.items()}
+        return self._stacked(made) or self._tails_one_by_one(made)
+
+    def _straight_from_cache(self) -> PixelBatch | None:
+        images = self._in_place(self._rows)
+        if images is None or (layout := images.layout()) is None:
+            return None
+        frames = images.frames(layout.size)
+        if frames is None or not self._plan.takes_as_stored(frames[0]):
+            return None
+        if (tail := self._plan.batch_tail(layout.form, layout.channels)) is None:
+            return None
+        self._count_hits(len(self._rows))
+        stack = images.stack(layout, self._planes_again)
+        return self._pixel_batch(stack, tail, slice(None), frames)
+
+    def _planes_again(self, positions: slice) -> np.ndarray:
+        """Part of a batch that was released from the cache while it was being read."""
+        planes = []
+        with self._generators() as (loading, _):
+            part = range(len(self._rows))[positions]
+            for sample in self._each(part, loading):
+                if isinstance(sample, Exception):
+                    raise sample
+                pixels = Pixels.of(sample.value)
+                assert pixels is not None
+                planes.append(pixels.planes)
+        return np.array(planes, order="C")
+
+    def _middles(self, part: range) -> dict[int, Sample]:
+        with self._generators() as (loading, draws):
+            # Known steps can simply be run again if a release spoils what they read.
+            images = self._in_place(self._rows[part]) if self._steps_are_known else None
+            if images and (samples := images.samples(self._stage.origin.roles)):
+                for sample in samples:
+                    self._plan.admit(sample)
+                made = self._run_middles(part, zip(part, samples, strict=True), draws)
+                for sample in made.values():
+                    _leave_the_cache(sample, images)
+                if images.intact:
+                    self._count_hits(len(part))
+                    return made
+            return self._run_middles(part, self._recalled(part, loading), draws)
+
+    def _run_middles(
+        self, part: range, samples: Iterable[tuple[int, Sample]], draws: Draws
+    ) -> dict[int, Sample]:
+        plan = self._plan
+        crop = plan.crop if self._seeds else None
+        numbers = crop.draw(self._seeds.values[part]) if crop and self._seeds else []
+        draws_numbers = self._relabels or any(step.random is not False for step in plan.middle)
+        made = {}
+        for position, sample in samples:
+            with self._blaming(position):
+                self._hand_over(sample)
+                cropped = None
+                if crop and (pixels := Pixels.of(sample.value)):
+                    cropped = crop.apply(pixels, numbers[position - part.start])
+                if self._relabels or (draws_numbers and cropped is None):
+                    self._seed(draws, position)
+                if cropped is None:
+                    run(plan.middle, sample, draws)
+                else:
+                    sample.value = cropped
+                if self._relabels:
+                    self._add_label(position, sample)
+                plan.isolate_for_tail(sample)
+                plan.voice_doubts(sample)
+                made[position] = sample
+        return made
+
+    def _stacked(self, made: dict[int, Sample]) -> PixelBatch | None:
+        images = [sample.value for sample in made.values() if isinstance(sample.value, Pixels)]
+        kinds = {(image.array.shape, image.form) for image in images}
+        frames = [sample.frame for sample in made.values()]
+        paths = {frame and frame.path for frame in frames}
+        if len(images) != len(made) or len(kinds) != 1 or len(paths) != 1:
+            return None
+        if (tail := self._plan.batch_tail(images[0].form, images[0].array.shape[2])) is None:
+            return None
+        stack = SeparateImages([image.planes for image in images])
+        return self._pixel_batch(stack, tail, list(made), frames)
+
+    def _pixel_batch(
+        self, stack: ImageStack, tail: Tail, kept: slice | list[int], frames: list[Frame | None]
+    ) -> PixelBatch:
+        rows, flips = self._rows[kept], None
+        if count := len(tail.flips):
+            if self._seeds is None:
+                flips = tail.choose_flips(torch.rand(len(rows), count, device="cpu").numpy())
+            else:
+                flips = tail.choose_flips(uniforms(self._seeds.values[kept], count))
+        if self._labels is None or self._relabels:
+            rest = [frame and frame.rest for frame in frames]
+            return PixelBatch(stack, tail, flips, rest, frames[0].path if frames[0] else ())
+        targets = self._labels.targets
+        if self._seeds is None:
+            return PixelBatch(stack, tail, flips, [(None, targets.one(r)) for r in rows], (0,))
+        return PixelBatch(stack, tail, flips, [None, targets.many(rows)], (0,), collated=True)
+
+    def _tails_one_by_one(self, made: dict[int, Sample]) -> Samples:
+        tail = self._plan.tail
+        draws_numbers = any(step.random for step in tail)
+        samples: Samples = {}
+        with self._generators() as (_, draws):
+            for position in list(made):
+                sample = made.pop(position)
+                with self._blaming(position):
+                    if draws_numbers:
+                        self._seed(draws, position, _FOR_THE_TAIL)
+                    run(tail, sample, draws)
+                    self._plan.voice_doubts(sample)
+                    if not self._relabels:
+                        self._add_label(position, sample)
+                    samples[position] = sample.whole()
+        return samples
+
+    def _recalled(self, part: range, loading: Draws) -> Iterator[tuple[int, Sample]]:
+        """The head's result for each position that is not skipped."""
+        for position, sample in zip(part, self._each(part, loading), strict=True):
+            if isinstance(sample, Exception):
+                self._faults.fail(int(self._rows[position]), sample)
+            else:
+                yield position, sample
+
+    def _each(self, part: range, loading: Draws) -> Iterator[Sample | Exception]:
+        rows, origin = self._rows[part], self._stage.origin
+        if origin.records.is_remote:
+            origin.records.fetch(self._stage.missing(rows), now=True)
+
+        def before_loading(offset: int) -> None:
+            if origin.user_code:
+                self._seed(loading, part[offset], _FOR_LOADING if self._plan.steps else 0)
+
+        return self._stage.each(rows.tolist(), loading, before_loading)
+
+    @contextlib.contextmanager
+    def _generators(self) -> Iterator[tuple[Draws, Draws]]:
+        """What the user's code on the cached side draws from, and what the steps draw from."""
+        if self._seeds is None:
+            yield Draws(), Draws()
+            return
+        randomness = self._seeds.randomness
+        if self._steps_are_known and not self._stage.origin.user_code:
+            yield Draws(), randomness.of_thread()
+            return
+        with randomness.of_process().borrowed() as shared:
+            yield shared, randomness.of_thread() if self._steps_are_known else shared
+
+    @contextlib.contextmanager
+    def _blaming(self, position: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._faults.fail(int(self._rows[position]), error)
+
+    def _seed(self, draws: Draws, position: int, purpose: int = 0) -> None:
+        if self._seeds is not None:
+            draws.seed(self._seeds.values.item(position) ^ purpose)
+
+    def _hand_over(self, sample: Sample) -> None:
+        if not self._plan.head:
+            self._plan.hand_over(sample)
+
+    def _add_label(self, position: int, sample: Sample) -> None:
+        if self._labels is not None:
+            sample.frame = Frame((None, self._labels.one(int(self._rows[position]))), (0,))
+
+    def _in_place(self, rows: np.ndarray) -> CachedImages | None:
+        if (cache := self._stage.cache) is None:
+            return None
+        return CachedImages.find(cache.ram, self._stage.origin.records.slots(rows))
+
+    def _count_hits(self, count: int) -> None:
+        assert self._stage.cache is not None
+        self._stage.cache.touch(count)
+        self._stage.origin.tally.count(count, 0)
+
+
+def _leave_the_cache(sample: Sample, images: CachedImages) -> None:
+    """Copy pixels that are still a view of the cache's own memory."""
+    if isinstance(pixels := sample.value, Pixels) and images.holds(pixels.array):
+        sample.value = Pixels(pixels.array.copy(order="K"), pixels.form)

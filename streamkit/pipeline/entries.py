@@ -1,0 +1,91 @@
+"""Samples as cache entries.
+
+An 8-bit image is stored as its bare pixels, so that a batch can be read where it lies. Its tag
+says its shape, and the rest of its sample follows as a pickle. Anything else is all pickle.
+"""
+
+from typing import NamedTuple, get_args
+
+import numpy as np
+
+from streamkit.cache import codec
+from streamkit.cache.store import Entry
+from streamkit.decode.pixels import Form, Pixels, restored
+from streamkit.transforms.sample import Frame, Roles, Sample
+
+# Part of every cache's key. Raise it when the layout changes.
+VERSION = 2
+
+_PICKLE = 0
+_FORMS = get_args(Form)
+_SIDE_BITS = 27
+
+
+class Layout(NamedTuple):
+    """How an entry's pixels lie, and what they stand for."""
+
+    form: Form
+    planar: bool
+    channels: int
+    height: int
+    width: int
+
+    @classmethod
+    def of(cls, tag: int) -> "Layout | None":
+        if tag == _PICKLE:
+            return None
+        tag, width = divmod(tag, 1 << _SIDE_BITS)
+        tag, height = divmod(tag, 1 << _SIDE_BITS)
+        return cls(_FORMS[tag >> 4], bool(tag & 8), tag & 7, height, width)
+
+    @property
+    def tag(self) -> int:
+        kind = _FORMS.index(self.form) << 4 | self.planar << 3 | self.channels
+        return (kind << _SIDE_BITS | self.height) << _SIDE_BITS | self.width
+
+    @property
+    def size(self) -> int:
+        return self.channels * self.height * self.width
+
+    def planes(self, flat: np.ndarray) -> np.ndarray:
+        """A channels-first view of the last axis of `flat`."""
+        if self.planar:
+            return flat.reshape(*flat.shape[:-1], self.channels, self.height, self.width)
+        shaped = flat.reshape(*flat.shape[:-1], self.height, self.width, self.channels)
+        return shaped.swapaxes(-1, -2).swapaxes(-2, -3)
+
+    def pixels(self, data: np.ndarray) -> Pixels:
+        """A view of the image with which `data` starts."""
+        return Pixels.from_planes(self.planes(data[: self.size]), self.form)
+
+
+def encode(slot: int, sample: Sample, planar: bool) -> Entry:
+    """An entry that shares the sample's memory. An image is left in `sample` as it is stored."""
+    pixels = Pixels.of(sample.value) if sample.lone else None
+    if pixels is None:
+        stored = restored(sample.value), dict(sample.roles), sample.lone, sample.frame
+        return Entry(slot, codec.frame(codec.encode(stored)), _PICKLE)
+    height, width, channels = pixels.array.shape
+    layout = Layout(pixels.form, planar, channels, height, width)
+    flat = (np.ascontiguousarray(pixels.planes) if planar else pixels.interleaved()).reshape(-1)
+    sample.value = layout.pixels(flat)
+    rest = [] if sample.frame is None else codec.frame(codec.encode(tuple(sample.frame)))
+    return Entry(slot, [flat.data, *rest], layout.tag)
+
+
+def decode(entry: Entry, roles: Roles) -> Sample:
+    """The inverse of `encode`. The sample uses the entry's memory."""
+    if (layout := Layout.of(entry.tag)) is None:
+        return Sample(*codec.decode(codec.unframe(entry.parts)))
+    data = np.frombuffer(entry.parts[0], np.uint8)
+    return Sample(layout.pixels(data), roles, lone=True, frame=frame_from(data[layout.size :]))
+
+
+def frame_from(data: np.ndarray) -> Frame | None:
+    """What follows an entry's pixels."""
+    return Frame(*codec.decode(codec.unframe([data.copy().data]))) if len(data) else None
+
+
+def cut(head: bytearray, length: int, tag: int) -> list[int]:
+    """The pieces in which to read a large entry, so that its arrays can be freed one by one."""
+    return codec.cut(head, length) if tag == _PICKLE else [length]

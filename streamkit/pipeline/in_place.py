@@ -1,0 +1,90 @@
+"""Reading a batch of images where it lies in the cache, which saves a copy of each."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from streamkit.cache.store import ALIGN, InPlace, Store
+from streamkit.pipeline import entries
+from streamkit.pipeline.entries import Layout
+from streamkit.transforms.sample import Frame, Roles, Sample
+
+
+class CachedImages:
+    """Images in the cache's own memory. What is made of them counts only if `intact` afterwards."""
+
+    def __init__(self, store: Store, found: InPlace) -> None:
+        self._store = store
+        self._found = found
+
+    @classmethod
+    def find(cls, store: Store, slots: np.ndarray) -> "CachedImages | None":
+        found = store.view(slots)
+        return cls(store, found) if found is not None and found.tags.all() else None
+
+    @property
+    def intact(self) -> bool:
+        return self._store.generation == self._found.generation
+
+    def holds(self, array: np.ndarray) -> bool:
+        return np.may_share_memory(array, self._found.data)
+
+    def layout(self) -> Layout | None:
+        """The layout of them all, if they have one."""
+        tags = self._found.tags
+        return Layout.of(int(tags[0])) if (tags == tags[0]).all() else None
+
+    def samples(self, roles: Roles) -> list[Sample] | None:
+        """None if a release got there first."""
+        data, offsets, _, tags, _ = self._found
+        known = {tag: Layout.of(tag) for tag in set(tags.tolist())}
+        layouts = [layout for tag in tags.tolist() if (layout := known[tag])]
+        if (frames := self.frames([layout.size for layout in layouts])) is None:
+            return None
+        return [
+            Sample(layout.pixels(data[start:]), roles, lone=True, frame=frame)
+            for start, layout, frame in zip(offsets.tolist(), layouts, frames, strict=True)
+        ]
+
+    def frames(self, sizes: list[int] | int) -> list[Frame | None] | None:
+        """What follows each image of `sizes` bytes. None if a release got there first."""
+        data, offsets, lengths, _, _ = self._found
+        if (lengths == sizes).all():
+            return [None] * len(offsets)
+        bounds = zip((offsets + sizes).tolist(), (offsets + lengths).tolist(), strict=True)
+        pickles = [data[start:stop].copy() for start, stop in bounds]
+        return [entries.frame_from(one) for one in pickles] if self.intact else None
+
+    def stack(self, layout: Layout, remake: Callable[[slice], np.ndarray]) -> "CachedStack":
+        data, offsets = self._found.data, self._found.offsets
+        shape = ((len(data) - layout.size) // ALIGN + 1, layout.size)
+        window = np.ndarray(shape, np.uint8, data.data, strides=(ALIGN, 1))
+        return CachedStack(self, window, offsets // ALIGN, layout, remake)
+
+
+class CachedStack:
+    """An `ImageStack` that is still in the cache. Each slice is copied out when it is asked for.
+
+    `window` has a row for every place where an entry could start.
+    """
+
+    def __init__(
+        self,
+        images: CachedImages,
+        window: np.ndarray,
+        rows: np.ndarray,
+        layout: Layout,
+        remake: Callable[[slice], np.ndarray],
+    ) -> None:
+        self._images = images
+        self._window = window
+        self._rows = rows
+        self._layout = layout
+        self._remake = remake
+        self.shape = (len(rows), layout.channels, layout.height, layout.width)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        copied = self._window[self._rows[rows]]
+        if not self._images.intact:  # a release got there first, and the copy may be zeros
+            return self._remake(rows)
+        return np.ascontiguousarray(self._layout.planes(copied))

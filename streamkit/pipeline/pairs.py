@@ -1,0 +1,96 @@
+"""Samples for a plain DataLoader that remember the batch they were cut from.
+
+Torch would stack them into new shared memory, which costs more than making them did.
+"""
+
+import contextlib
+import ctypes
+import math
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from streamkit.pipeline.batching import PixelBatch
+
+_POPULATE_WRITE = 23  # Linux's madvise, from 5.14
+
+
+class _Pair(tuple[torch.Tensor, object]):
+    """``(image, label)``, where the image is row `row` of `batch`."""
+
+    batch: torch.Tensor
+    row: int
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return tuple, (tuple(self),)
+
+
+class _ByValue(torch.Tensor):
+    """Labels that reach the main process inside the pickle, as a plain tensor.
+
+    Passing a descriptor for shared memory takes as long as making a small batch.
+    """
+
+    # Torch's documented way to switch the hook off.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment] # noqa: SLF001
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return torch.from_numpy, (self.numpy(),)
+
+
+def pairs_of(batch: PixelBatch) -> list[_Pair]:
+    from torchvision import tv_tensors
+
+    made = []
+
+    def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        made.append(_empty(shape, torch.from_numpy(np.empty(0, dtype)).dtype))
+        return made[0].numpy()
+
+    batch.tail.apply(batch.pixels, batch.flips, allocate)
+    assert isinstance(batch.rest, list)
+    labels = [label for _, label in batch.rest]
+    pairs = []
+    for row, (image, label) in enumerate(zip(made[0].unbind(), labels, strict=True)):
+        pairs.append(
+            _Pair((tv_tensors.Image(image) if batch.tail.form == "image" else image, label))
+        )
+        pairs[-1].batch, pairs[-1].row = made[0], row
+    return pairs
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """In a worker, memory that the main process can take as it is."""
+    if get_worker_info() is None:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    # The public share_memory_() would fill private memory first, and then copy it.
+    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)  # noqa: SLF001
+    if sys.platform == "linux":  # one call is quicker than a fault for each page
+        with contextlib.suppress(AttributeError, OSError):
+            start, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
+            ctypes.CDLL(None).madvise(start, size, _POPULATE_WRITE)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
+
+
+def _collate(pairs: list[_Pair], *, collate_fn_map: Any = None) -> object:
+    whole = pairs[0].batch
+    if len(pairs) == len(whole) and all(
+        isinstance(pair, _Pair)
+        and pair.batch is whole
+        and pair.row == row
+        and pair[0].shape == whole.shape[1:]
+        and pair[0].is_contiguous()
+        for row, pair in enumerate(pairs)
+    ):
+        labels = collate([pair[1] for pair in pairs], collate_fn_map=collate_fn_map)
+        small = type(labels) is torch.Tensor and labels.nbytes < 1 << 16 and get_worker_info()
+        return [whole, labels.as_subclass(_ByValue) if small else labels]
+    return collate([tuple(pair) for pair in pairs], collate_fn_map=collate_fn_map)
+
+
+default_collate_fn_map[_Pair] = _collate

@@ -1,0 +1,1 @@
+"""Samples before decoding: their keys, their labels and their raw values."""

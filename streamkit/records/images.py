@@ -1,0 +1,125 @@
+"""One image file for each sample."""
+
+import contextlib
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from streamkit.decode import image
+from streamkit.decode.decoders import DECODERS
+from streamkit.decode.image import ImageOptions
+from streamkit.decode.pixels import Pixels
+from streamkit.errors import LabelError, SampleError
+from streamkit.records import layout
+from streamkit.records.records import FileColumn, Records
+from streamkit.sources.fileset import FileSet
+from streamkit.tables import joining
+from streamkit.tables.catalog import Catalog, Classes, encode
+from streamkit.tables.joining import TableSource, TargetColumns
+
+# Files up to this size are worth decoding together.
+_SMALL = 48 << 10
+
+
+class ImageRecords(Records[bytes]):
+    """`members` gives each row's position in `files`."""
+
+    lone_images = True
+
+    def __init__(
+        self, files: FileSet, members: np.ndarray, catalog: Catalog, options: ImageOptions
+    ) -> None:
+        size = options.size
+        if size is not None and not (isinstance(size, numbers.Integral) and size > 0):
+            raise ValueError(
+                f"size= takes one positive integer, not {size!r}. For another shape, put Resize "
+                "in the transform."
+            )
+        self.name = files.location
+        self.file_columns = {"image": FileColumn(files, members, DECODERS["image"])}
+        self._files = files
+        self._members = members
+        self._catalog = catalog
+        self._options = options._replace(size=size and int(size))
+        self._patience = 4  # falls to 0 if decoding files together keeps failing
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._catalog
+
+    def read(self, row: int) -> bytes:
+        return self._files.read_at(self._members.item(row))
+
+    def decode(self, row: int, raw: bytes) -> object:
+        name, options = self.describe(row), self._options
+        if options.keep_depth:
+            return torch.from_numpy(image.decode_deep(raw, name, options))
+        if options.size:
+            return Pixels.from_planes(image.decode_square(raw, name, options), "pil")
+        return image.decode_image(raw, name, options)
+
+    def load_together(self, rows: Sequence[int]) -> Mapping[int, object]:
+        """Small JPEGs: each call that lets go of the GIL costs a tenth as much as decoding one."""
+        if not (self._options.size and self._patience and rows):
+            return {}
+        if self._files.sizes[self._members[list(rows)]].max() > _SMALL:
+            return {}
+        squares = None
+        with contextlib.suppress(SampleError):  # one at a time, the right file gets the blame
+            squares = image.decode_squares([self.read(row) for row in rows], "", self._options)
+        if squares is None:
+            self._patience //= 2
+            return {}
+        self._patience += 1
+        return {
+            row: Pixels.from_planes(planes, "pil")
+            for row, planes in zip(rows, squares, strict=True)
+        }
+
+    def identity(self) -> str:
+        return f"image {image.VERSION} {self._files.identity} {self._options}"
+
+    def explain(self) -> str:
+        return "decoding"
+
+    def describe(self, row: int) -> str:
+        return self._files.describe(self._members.item(row))
+
+    @property
+    def slot_count(self) -> int:
+        return len(self._files)
+
+    def slots(self, rows: np.ndarray) -> np.ndarray:
+        """By file, so that datasets with other labels or another order share one cache."""
+        return self._members[rows]
+
+
+def label_images(
+    files: FileSet,
+    labels: "TableSource | Callable[[str], object] | None",
+    *,
+    key: str | None,
+    target: TargetColumns,
+    classes: Classes | None,
+    drop: bool,
+) -> tuple[np.ndarray, Catalog]:
+    """The images' positions in `files`, and their catalog."""
+    by_folder = isinstance(labels, str) and labels == "auto"
+    has_table = not (by_folder or labels is None or callable(labels))
+    if not has_table and (key is not None or target is not None):
+        raise LabelError("key= and target= name columns of a table. Pass it as labels=.")
+    if by_folder:
+        return layout.by_folder(files, classes)
+    members = layout.find_images(files)
+    keys = files.names.take(members)
+    if labels is None:
+        return members, Catalog.unlabelled(keys, classes)
+    if callable(labels):
+        values = [labels(name) for name in keys]
+        return members, Catalog(keys, *encode(values, keys, classes, "The labels= function"))
+    picked, catalog = joining.join(
+        labels, files, keys, key=key, target=target, classes=classes, drop=drop
+    )
+    return members[picked], catalog

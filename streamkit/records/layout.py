@@ -1,0 +1,128 @@
+"""Finding the images in a source, and the classes that its folders stand for."""
+
+import collections
+import re
+import warnings
+
+import numpy as np
+
+from streamkit.decode.image import EXTENSIONS
+from streamkit.errors import LabelError, SourceError
+from streamkit.sources.fileset import FileSet
+from streamkit.tables.catalog import Catalog, Classes, class_list, number_classes
+from streamkit.util.text import examples
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_IMAGE_FOLDERS = {"image", "images", "img", "imgs", "jpegimages"}
+_MASK_FOLDERS = {"mask", "masks", "labels", "annotations", "segmentationclass"}
+
+
+def find_images(source: FileSet) -> np.ndarray:
+    """The positions of the image files, leaving out hidden files and folders."""
+    wanted = (
+        name.lower().endswith(EXTENSIONS) and name[0] != "." and "/." not in name
+        for name in source.names
+    )
+    found = np.flatnonzero(np.fromiter(wanted, bool, len(source)))
+    if not len(found):
+        raise SourceError(
+            f"{source.location} holds no images. It holds {examples(source.names) or 'nothing'}. "
+            "Point at the folder or inner archive with the images, or read other kinds of file "
+            "with sk.StreamDataset."
+        )
+    return found
+
+
+def by_folder(source: FileSet, classes: Classes | None) -> tuple[np.ndarray, Catalog]:
+    """Images and their labels, in torchvision's order: by class, then folder, then name."""
+    members = find_images(source)
+    number: dict[str, int] = {}
+    names = source.names.take(members)
+    ids = (number.setdefault(name.rpartition("/")[0], len(number)) for name in names)
+    folder_of = np.fromiter(ids, np.int64, len(members))
+    counts = dict(zip(number, np.bincount(folder_of).tolist(), strict=True))
+    root, children = _class_root(source, counts)
+    depth = len(root)
+    if children:
+        class_of = {
+            folder: parts[depth]
+            for folder in number
+            if (parts := _parts(folder))[:depth] == root and len(parts) > depth
+        }
+    else:
+        class_of = {"/".join(root): root[-1] if root else ""}
+    folders = sorted(class_of, key=lambda folder: (class_of[folder], folder))
+    rank = np.full(len(number), -1)
+    rank[[number[folder] for folder in folders]] = np.arange(len(folders))
+    ranks = rank[folder_of]
+    if (ranks < 0).any():
+        warnings.warn(
+            f"{source.location}: left out images that lie beside the folders in use: "
+            f"{examples(names.take(ranks < 0))}. Pass labels=None to read every image.",
+            stacklevel=4,
+        )
+    order = np.argsort(ranks, kind="stable")[(ranks < 0).sum() :]
+    keys = names.take(order)
+    # One folder is a wrapper around unlabelled images, unless it is known to be a class.
+    if not children and not set(class_of.values()) <= set(class_list(classes) or ()):
+        return members[order], Catalog.unlabelled(keys, classes)
+    labels, found = number_classes([class_of[f] for f in folders], classes, source.location)
+    return members[order], Catalog(keys, labels[ranks[order]], found)
+
+
+def _parts(folder: str) -> list[str]:
+    return folder.split("/") if folder else []
+
+
+def _class_root(source: FileSet, counts: dict[str, int]) -> tuple[list[str], list[str]]:
+    """Go down through wrapper folders. Gives the path reached and the classes under it."""
+    root: list[str] = []
+    while True:
+        below = [
+            parts[len(root) :]
+            for folder in counts
+            if (parts := _parts(folder))[: len(root)] == root and len(parts) > len(root)
+        ]
+        children = sorted({parts[0] for parts in below})
+        where = "/".join([source.location.rstrip("/"), *root])
+        loose = counts.get("/".join(root), 0)
+        if children and loose > sum(counts["/".join(root + parts)] for parts in below):
+            raise LabelError(
+                f"{where} holds {loose:,} images of its own and fewer in {examples(children)}, so "
+                "its folders may not be classes. Pass labels=None to read them all without "
+                "labels, or give labels= a table or a function of the name."
+            )
+        if len(children) != 1:
+            _refuse_non_classes(where, children, below)
+            return root, children
+        root.append(children[0])
+
+
+def _refuse_non_classes(where: str, children: list[str], below: list[list[str]]) -> None:
+    exact = {_SPLITS[name.lower()] for name in children if name.lower() in _SPLITS}
+    # "seg_train" and "val2017" are splits, but "bullet_train" among other classes is not.
+    like = [name for name in children if _SPLITS.keys() & re.findall("[a-z]+", name.lower())]
+    inside = collections.defaultdict(set)
+    for parts in below:
+        inside[parts[0]].add(parts[1] if len(parts) > 1 else "")
+    holds_classes = any(
+        name.lower() in _SPLITS and len(inside[name]) > 1 and "" not in inside[name]
+        for name in children
+    )
+    few = len(children) <= 2 * len(like)
+    if len(exact) > 1 or (few and (len(like) > 1 or holds_classes)):
+        pick = next((name for name in like if "train" in name.lower()), like[0])
+        raise LabelError(
+            f"{where} holds {examples(children)}, which are splits and not classes. "
+            f"Pick one: sk.ImageDataset({f'{where}/{pick}'!r})"
+        )
+    lowered = {name.lower() for name in children}
+    if lowered & _IMAGE_FOLDERS and lowered & _MASK_FOLDERS:
+        raise LabelError(
+            f"{where} holds {examples(children)}, which are not classes. Add the images' folder "
+            "to the path, or pair images with masks using sk.StreamDataset."
+        )

@@ -1,0 +1,130 @@
+"""How long each sample is, found without decoding it."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from streamkit.decode.decoders import DECODERS
+from streamkit.errors import LabelError, SampleError
+from streamkit.records.records import FileColumn, Records
+from streamkit.sources.index import saved
+from streamkit.sources.index.builder import Index
+from streamkit.sources.storage import digest
+from streamkit.util import progress
+from streamkit.util.names import Names
+from streamkit.util.text import examples
+
+# The headers, a field or column, a function of the key, or the lengths themselves.
+LengthsBy = None | str | Callable[[str], float] | Iterable[float]
+OnFault = Callable[[int, Exception], None]
+
+WAYS = (
+    "Pass lengths= an array, a column of the table, a function of the key, or "
+    '"bytes" for the sizes of the files.'
+)
+_AHEAD = 64
+
+
+def lengths_of(records: Records, rows: np.ndarray, by: LengthsBy, on_fault: OnFault) -> np.ndarray:
+    """One length for each of `rows`. See `BaseDataset.lengths`."""
+    fields, catalog = _measurable(records), records.catalog
+    if by is None and not fields:
+        raise LabelError(f"No header in {records.name} gives a sample's length. {WAYS}")
+    if by is None or (isinstance(by, str) and by in fields):
+        return _from_headers(fields[by or next(iter(fields))], rows, on_fault)
+    if isinstance(by, str) and by == "bytes" and by not in catalog.columns:
+        return _file_sizes(records, rows)
+    keys = catalog.keys.take(rows)
+    if isinstance(by, str):
+        return checked(records.column(by).take(rows), len(rows), keys.__getitem__)
+    if not callable(by):
+        return checked(by, len(rows), keys.__getitem__)
+    measured = []
+    with progress.bar("Measuring", len(rows), "samples") as bar:
+        for key in keys:
+            measured.append(by(key))
+            bar.update()
+    return checked(measured, len(rows), keys.__getitem__)
+
+
+def checked(given: Iterable[object], count: int, name: Callable[[int], object]) -> np.ndarray:
+    """Lengths from a user, as float64."""
+    try:
+        lengths = np.array(given if hasattr(given, "__len__") else list(given), np.float64)
+    except (TypeError, ValueError) as error:
+        raise LabelError(f"Lengths must be numbers ({error}). {WAYS}") from None
+    if lengths.shape != (count,):
+        raise LabelError(
+            f"There are {lengths.size:,} lengths for {count:,} samples. Give one for each, as "
+            "fold.train.lengths() does for a fold."
+        )
+    if len(bad := np.flatnonzero(~(np.isfinite(lengths) & (lengths >= 0)))):
+        raise LabelError(
+            f"Samples {examples([name(i) for i in bad.tolist()])} have a length that is missing or "
+            "negative. Correct it."
+        )
+    return lengths
+
+
+def _measurable(records: Records) -> dict[str, FileColumn]:
+    """The fields whose headers state a length, the likeliest to be meant first."""
+    return {
+        name: column
+        for decoder in DECODERS.values()
+        for name, column in records.file_columns.items()
+        if decoder.measure and column.decoder and column.decoder.name == decoder.name
+    }
+
+
+def _file_sizes(records: Records, rows: np.ndarray) -> np.ndarray:
+    if not records.file_columns:
+        raise LabelError(f"{records.name} has no files to measure. Pass lengths= an array.")
+    total = np.zeros(len(rows))
+    for files, members, _ in records.file_columns.values():
+        total += files.sizes[members[rows]] * (members[rows] >= 0)
+    return total
+
+
+def _from_headers(column: FileColumn, rows: np.ndarray, on_fault: OnFault) -> np.ndarray:
+    files, members, decoder = column
+    assert decoder is not None
+    # Folds share one measurement of the whole, which a small trial subset need not wait for.
+    wanted = np.unique(members[rows] if 20 * len(rows) < len(members) else members)
+
+    def build() -> Index:
+        nameless = np.zeros(len(wanted), np.uint8)
+        values = _measure(column, wanted).view(np.uint64)
+        return Index(Names(b"", nameless, nameless), {"value": values}, [])
+
+    address = f"lengths {decoder.name} {files.location} {digest(wanted.tobytes())}"
+    measured = saved.load_or_build(address, files.identity, build).columns["value"]
+    lengths = measured.view(np.float64)[np.searchsorted(wanted, members[rows])]
+    for position in np.flatnonzero(np.isnan(lengths)).tolist():
+        try:  # again, for the error
+            lengths[position] = _length(column, int(members[rows[position]]))
+        except SampleError as error:
+            on_fault(int(rows[position]), error)
+            lengths[position] = 0
+    return lengths
+
+
+def _measure(column: FileColumn, members: np.ndarray) -> np.ndarray:
+    """NaN stands for a bad file."""
+    files, lengths = column.files, np.zeros(len(members))
+    with progress.bar("Reading headers", len(members), "files") as bar:
+        for position, member in enumerate(members.tolist()):
+            if files.is_remote and position % _AHEAD == 0:
+                coming = members[position : position + _AHEAD]
+                files.ahead(coming[(coming >= 0) & (files.sizes[coming] < 1 << 20)], now=True)
+            try:
+                lengths[position] = _length(column, member) if member >= 0 else 0
+            except SampleError:
+                lengths[position] = np.nan
+            bar.update()
+    return lengths
+
+
+def _length(column: FileColumn, member: int) -> float:
+    assert column.decoder is not None
+    with column.files.open(column.files.names[member]) as file:
+        return column.decoder.length(file, column.files.describe(member))

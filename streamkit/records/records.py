@@ -1,0 +1,112 @@
+"""What a pipeline needs from any collection of samples."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from streamkit.decode.decoders import Decoder
+from streamkit.decode.roles import Role
+from streamkit.errors import LabelError
+from streamkit.sources.fileset import FileSet
+from streamkit.tables.catalog import Catalog
+from streamkit.tables.joining import find_column
+from streamkit.util.names import Names
+
+Raw = TypeVar("Raw")
+
+
+class FileColumn(NamedTuple):
+    """One file of each sample: each row's position in `files`, or -1, and its usual decoder."""
+
+    files: FileSet
+    members: np.ndarray
+    decoder: Decoder | None
+
+    def present(self, rows: np.ndarray) -> np.ndarray:
+        """The positions of the files that these rows have."""
+        members = self.members[rows]
+        return members[members >= 0]
+
+
+class Records(ABC, Generic[Raw]):
+    """Samples before decoding, by *row*. Any thread or worker process may read them.
+
+    Attributes:
+        name: For messages.
+        roles: What each field is. A field that is not listed has no known role.
+        file_columns: The fields that are files.
+        user_code: Names of the user's own code that reading or decoding runs.
+        lone_images: Whether each sample is one image and nothing else.
+        owns_values: False if samples may be the user's own objects, which must not be overwritten.
+    """
+
+    name: str
+    roles: Mapping[str, Role] = {}
+    file_columns: Mapping[str, FileColumn] = {}
+    user_code: Sequence[str] = ()
+    lone_images = False
+    owns_values = True
+
+    @property
+    @abstractmethod
+    def catalog(self) -> Catalog:
+        """Keys, labels and columns, none of which needs decoding."""
+
+    @abstractmethod
+    def read(self, row: int) -> Raw:
+        """One sample's raw values."""
+
+    @abstractmethod
+    def decode(self, row: int, raw: Raw) -> object:
+        """The sample that `raw` stands for."""
+
+    @abstractmethod
+    def identity(self) -> str:
+        """Text that changes with anything, apart from user code, that changes a sample."""
+
+    @abstractmethod
+    def explain(self) -> str:
+        """What reading and decoding a sample comes to, in a few words."""
+
+    def __len__(self) -> int:
+        return len(self.catalog.keys)
+
+    def load(self, row: int) -> object:
+        return self.decode(row, self.read(row))
+
+    def load_together(self, rows: Sequence[int]) -> Mapping[int, object]:
+        """Those of these samples that are quicker to load in one go, by row."""
+        return {}
+
+    def column(self, name: str) -> Names | np.ndarray:
+        """One column of the table."""
+        if not self.catalog.columns:
+            raise LabelError(f"{self.name} has no table, so no column {name!r}. Pass an array.")
+        return find_column(self.catalog.columns, name, self.name)
+
+    def describe(self, row: int) -> str:
+        return f"sample {self.catalog.keys[row]!r} of {self.name}"
+
+    @property
+    def slot_count(self) -> int:
+        return len(self)
+
+    def slots(self, rows: np.ndarray) -> np.ndarray:
+        """Where a cache keeps these rows. Records of equal `identity` agree on what a slot is."""
+        return rows
+
+    @property
+    def is_remote(self) -> bool:
+        return any(column.files.is_remote for column in self.file_columns.values())
+
+    def fetch(self, rows: np.ndarray, now: bool) -> list[Future[None]]:
+        """Start fetching remote files that are needed `now`, or by a later batch."""
+        columns = self.file_columns.values()
+        return [fetch for one in columns for fetch in one.files.ahead(one.present(rows), now)]
+
+    def close(self) -> None:
+        for column in self.file_columns.values():
+            column.files.close()

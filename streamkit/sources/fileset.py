@@ -1,0 +1,128 @@
+"""The files of one folder or archive, by name and by position."""
+
+import io
+import posixpath
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import cached_property
+from typing import BinaryIO
+
+import numpy as np
+
+from streamkit import settings
+from streamkit.errors import SampleError, SourceError
+from streamkit.memory.pressure import require
+from streamkit.sources import limits
+from streamkit.sources.index.ordering import find, span, spelling
+from streamkit.sources.reader import Reader, join
+from streamkit.sources.storage import digest
+from streamkit.util.names import Names, encode
+
+# Looks in one folder or archive: gives the bytes and description of a file in it, or None.
+Lookup = Callable[[str], tuple[bytes, str] | None]
+
+
+class FileSet:
+    """The files of `reader` below `folder`. Positions are those of `names`.
+
+    `above` looks in the folders and archives that hold this one, nearest first.
+    """
+
+    def __init__(self, reader: Reader, folder: str = "", above: Sequence[Lookup] = ()) -> None:
+        self.reader = reader
+        self.folder = folder
+        self.above = above
+        self.names = reader.index.names
+        self.location = reader.location
+        self.identity = reader.identity
+        self._rows = span(reader.index.names, folder)
+        if folder:
+            self.location = join(reader.location, folder)
+            self.identity = digest(reader.identity, folder)
+            inside = self.names[self._rows.start : self._rows.stop]
+            prefix = len(encode(folder)) + 1
+            self.names = Names(inside.blob, inside.starts + prefix, inside.lengths - prefix)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FileSet, (self.reader, self.folder, self.above)
+
+    @property
+    def stored_sizes(self) -> np.ndarray:
+        """`sizes` in the index's own narrow type, which costs no memory."""
+        return self.reader.index.columns["size"][self._rows.start : self._rows.stop]
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """Each file's uncompressed size, as int64."""
+        return self.stored_sizes.astype(np.int64)
+
+    def read(self, name: str) -> bytes:
+        return self.read_at(self._position(name))
+
+    def open(self, name: str) -> BinaryIO:
+        position = self._position(name)
+        if self.reader.opens_whole(self._rows[position]):
+            return io.BytesIO(self.read_at(position))
+        return self.reader.open(self._rows[position])
+
+    def close(self) -> None:
+        self.reader.close()
+
+    def read_at(self, i: int) -> bytes:
+        size = self.sizes.item(i)
+        if size > settings.limit("max_member_size"):
+            limits.check_size(self.describe(i), size, SampleError)
+        if size > 1 << 24:
+            require(2 * size, self.describe(i))  # the bytes, and what they are decoded to
+        return self.reader.read(self._rows[i])
+
+    @property
+    def is_remote(self) -> bool:
+        return self.reader.is_remote
+
+    def ahead(self, positions: np.ndarray, now: bool) -> list[Future[None]]:
+        """Start fetching files that are needed `now`, or by a later batch."""
+        return self.reader.ahead((positions + self._rows.start).tolist(), now)
+
+    def find(self, name: str) -> int:
+        """The position of `name`, or -1. Accents may be composed or not."""
+        at = find(self.names, name)
+        return at if at >= 0 or name.isascii() else find(self.names, spelling(self.names, name))
+
+    def describe(self, i: int) -> str:
+        """Location and name together, for messages."""
+        return self.reader.describe(self._rows[i])
+
+    def under(self, folder: str) -> "FileSet":
+        """A view of one folder, with names relative to it. It shares the index and the file."""
+        folder = spelling(self.names, folder.strip("/"))
+        if not folder:
+            return self
+        if not span(self.names, folder):
+            raise self.missing("folder", folder)
+        return FileSet(self.reader, posixpath.join(self.folder, folder), self.above)
+
+    def _position(self, name: str) -> int:
+        if not isinstance(name, str):
+            raise TypeError(f"Expected a name from source.names, not {name!r}.")
+        if (i := self.find(name)) < 0:
+            raise self.missing("file", name)
+        return i
+
+    def missing(self, kind: str, name: str) -> SourceError:
+        """Say that `name` is absent, and what the nearest folder above it does hold."""
+        parent = name
+        while parent and not span(self.names, parent):
+            parent = parent.rpartition("/")[0]
+        rows, prefix = span(self.names, parent), f"{parent}/" if parent else ""
+        at, held = rows.start, list[str]()
+        while at < rows.stop and len(held) < 8:
+            child, slash, _ = self.names[at][len(prefix) :].partition("/")
+            held.append(repr(prefix + child + slash))
+            at = span(self.names, prefix + child).stop if slash else at + 1
+        listed = ", ".join(held) + (", ..." if at < rows.stop else "")
+        hint = f"Choose from what it holds: {listed}" if held else "It holds no files."
+        return SourceError(f"{self.location} has no {kind} {name!r}. {hint}")

@@ -1,0 +1,1 @@
+"""A source's table of contents: building, searching and saving it."""

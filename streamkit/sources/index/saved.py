@@ -1,0 +1,95 @@
+"""Keeping an archive's index in the scratch folder, so that it is built once.
+
+The file is a line of JSON, the names, each array in turn, and a CRC-32 of all that.
+"""
+
+import contextlib
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from streamkit import settings
+from streamkit.sources.index.builder import Index
+from streamkit.sources.storage import digest
+from streamkit.util import files
+from streamkit.util.names import Names
+
+# Raise this whenever the same archive would give a different index.
+VERSION = 2
+
+
+def load_or_build(address: str, identity: str, build: Callable[[], Index]) -> Index:
+    """The index of the archive at `address`: the saved one if it is sound and for `identity`."""
+    folder = settings.scratch("index")
+    if folder is None:
+        return build()
+    path = folder / f"{digest(address)}.index"
+    if index := _load(path, identity):
+        return index
+    with turn(path):
+        if index := _load(path, identity):
+            return index
+        index = build()
+        with contextlib.suppress(OSError):  # a full disk costs speed, not function
+            _save(path, identity, index)
+        return index
+
+
+@contextlib.contextmanager
+def turn(path: Path) -> Iterator[None]:
+    """Wait for others who are writing `path`, and clear up after any that were killed."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # without locks, the work is merely done twice
+            stack.enter_context(files.locked(path.with_suffix(".lock")))
+            for partial in path.parent.glob(f"{path.name.partition('.')[0]}.*.tmp"):
+                partial.unlink()
+        yield
+
+
+def _save(path: Path, identity: str, index: Index) -> None:
+    names = index.names
+    arrays = {"start": names.starts, "length": names.lengths, **index.columns}
+    header = {
+        "key": [VERSION, identity],
+        "count": len(names),
+        "blob": len(names.blob),
+        "widths": {key: array.itemsize for key, array in arrays.items()},
+        "warnings": index.warnings,
+    }
+    pieces: list[bytes | memoryview] = [json.dumps(header).encode() + b"\n", names.blob]
+    pieces += [array.data for array in arrays.values()]
+    crc = 0
+    with files.atomic_write(path) as file:
+        for piece in pieces:
+            file.write(piece)
+            crc = zlib.crc32(piece, crc)
+        file.write(crc.to_bytes(4, "little"))
+
+
+def _load(path: Path, identity: str) -> Index | None:
+    try:
+        with open(path, "rb") as file:
+            line = file.readline(1 << 20)
+            header = json.loads(line)
+            sizes = [header["blob"], *(header["count"] * w for w in header["widths"].values())]
+            whole = len(line) + sum(sizes) + 4 == os.fstat(file.fileno()).st_size
+            if header["key"] != [VERSION, identity] or not whole:
+                return None
+            blob, *pieces = (file.read(size) for size in sizes)
+            crc = 0
+            for piece in (line, blob, *pieces):
+                crc = zlib.crc32(piece, crc)
+            if file.read() != crc.to_bytes(4, "little"):
+                return None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+    arrays = {
+        key: np.frombuffer(piece, f"u{width}")
+        for (key, width), piece in zip(header["widths"].items(), pieces, strict=True)
+    }
+    names = Names(blob, arrays.pop("start"), arrays.pop("length"))
+    return Index(names, arrays, header["warnings"])

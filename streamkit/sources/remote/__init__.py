@@ -1,0 +1,1 @@
+"""Archives that are far away, read a block at a time."""

@@ -1,0 +1,221 @@
+"""Files that are far away: behind HTTP, in a bucket, or on a mounted Drive."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from streamkit.errors import DownloadError, SourceError, StorageError
+from streamkit.net.retry import Backoff, Transient
+from streamkit.sources.storage import LocalFile, changed, digest
+
+if TYPE_CHECKING:
+    from streamkit.net.link import Reply
+
+T = TypeVar("T")
+
+_BUCKET_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+_VERSION_FIELDS = ("ETag", "etag", "generation", "VersionId", "LastModified", "mtime", "created")
+_SAMPLED = 4096
+
+
+class Remote(Protocol):
+    location: str
+    address: str
+    size: int
+    version: str | None  # changes with the content; None if the host has no such thing
+    block: int  # the least that is worth one request
+
+    def fetch(self, offset: int, count: int) -> bytes:
+        """Some of the bytes asked for, at least one, in one attempt. Raises `Transient`."""
+
+    def verify(self) -> None:
+        """Raise if the file has changed in a way that `fetch` would not have noticed."""
+
+    def close(self) -> None: ...
+
+
+def persist(action: Callable[[], T], location: str) -> T:
+    """Try again after each `Transient`, and give up with a `StorageError`."""
+    backoff = Backoff()
+    while True:
+        try:
+            return action()
+        except Transient as error:
+            if not backoff.failed(error):
+                raise StorageError(
+                    f"Could not read {location}, even after waiting: {error}. No sample is to "
+                    "blame. Check the network or mount (on Colab: drive.mount(path, "
+                    "force_remount=True)), then iterate again."
+                ) from None
+
+
+class HttpFile:
+    block = 64 << 10
+
+    def __init__(self, url: str) -> None:
+        from streamkit.net.link import Link  # requests is slow to import
+
+        try:
+            self._link = Link(url)
+            self.address = self._link.address
+            # What is joined to a location must still open: see `locate`.
+            plain = re.search(r"\.(zip|tar)$", self._link.shown, re.IGNORECASE)
+            self.location = self._link.shown + ("" if plain else "#")
+            self.size, self.version = persist(self._probe, self._link.shown)
+            self._end = b"" if self.version else self._read_end()
+        except DownloadError as error:
+            raise SourceError(str(error)) from None
+
+    def fetch(self, offset: int, count: int) -> bytes:
+        try:
+            with self._link.get({"Range": f"bytes={offset}-{offset + count - 1}"}) as reply:
+                return self._body(reply, offset, count)
+        except DownloadError as error:
+            raise StorageError(str(error)) from None
+
+    def verify(self) -> None:
+        if not self.version and self._read_end() != self._end:
+            raise changed(self.location)
+
+    def close(self) -> None:
+        self._link.close()
+
+    def _read_end(self) -> bytes:
+        """The last bytes, where a zip lists its members' checksums."""
+        count = min(self.size, _SAMPLED)
+        return persist(lambda: self.fetch(self.size - count, count), self.location)
+
+    def _probe(self) -> tuple[int, str | None]:
+        with self._link.get({"Range": f"bytes=0-{_SAMPLED - 1}"}) as reply:
+            if reply.status == 416 or reply.length == 0:
+                raise SourceError(f"{self._link.shown} is empty. Check the link.")
+            if reply.status != 206 or reply.encoded or not reply.range or not reply.range[2]:
+                raise not_streamable(self.location, "its host does not serve ranges of it")
+            return reply.range[2], reply.validator
+
+    def _body(self, reply: "Reply", offset: int, count: int) -> bytes:
+        total = reply.range[2] if reply.range else reply.length
+        # A CDN may leave the validator off some replies, which shows no change.
+        other = self.version and reply.validator and reply.validator != self.version
+        if other or reply.status == 416 or total not in (None, self.size):
+            raise changed(self.location)
+        if reply.status != 206 or reply.encoded or not reply.range:
+            raise Transient("the host ignored the range that was asked for")
+        start, stop, _ = reply.range
+        if not start <= offset < stop or offset - start > 1 << 20:
+            raise Transient("the host sent another range than was asked for")
+        pieces, left = [], min(stop, offset + count) - start
+        while left:
+            if not (piece := reply.read(left)):
+                raise Transient("the connection was cut")
+            pieces.append(piece)
+            left -= len(piece)
+        return b"".join(pieces)[offset - start :]
+
+
+class BucketFile:
+    """A file behind fsspec, which brings its own credentials."""
+
+    block = 64 << 10
+
+    def __init__(self, url: str) -> None:
+        scheme = url.partition("://")[0]
+        self._url = url
+        self.location = re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
+        self.address = digest(url)
+        try:
+            self.size, self.version = persist(lambda: self._attempt(self._info), self.location)
+        except ImportError:
+            packages = f"fsspec {_BUCKET_PACKAGES.get(scheme, '')}".strip()
+            raise SourceError(
+                f"{scheme}:// needs another package: pip install {packages}"
+            ) from None
+        except (StorageError, ValueError) as error:
+            raise SourceError(f"{self.location} cannot be opened: {error}") from None
+
+    def fetch(self, offset: int, count: int) -> bytes:
+        data = self._attempt(lambda fs, path: fs.cat_file(path, start=offset, end=offset + count))
+        if self._attempt(self._info) != (self.size, self.version):
+            raise changed(self.location)
+        if not 0 < len(data) <= count:
+            raise Transient("the store sent another range than was asked for")
+        return bytes(data)
+
+    def verify(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def _info(self, system: Any, path: str) -> tuple[int, str | None]:
+        system.invalidate_cache(path)
+        info = system.info(path)
+        if info["type"] != "file":
+            raise SourceError(f"{self.location} is a folder. Give the URL of one zip or tar.")
+        marks = [str(info[name]) for name in _VERSION_FIELDS if info.get(name)]
+        return info["size"], " ".join(marks) or None
+
+    def _attempt(self, action: Callable[[Any, str], T]) -> T:
+        system, path = _fsspec().core.url_to_fs(self._url)  # cached by fsspec for each process
+        try:
+            return action(system, path)
+        except SourceError:
+            raise
+        except (FileNotFoundError, PermissionError) as error:
+            fault = "does not exist" if isinstance(error, FileNotFoundError) else "is not permitted"
+            raise StorageError(f"{self.location} {fault}. Check the URL and credentials.") from None
+        except Exception as error:  # each store's client has exceptions of its own
+            if "Credentials" in type(error).__name__:
+                raise StorageError(f"{self.location} needs credentials: {error}.") from None
+            raise Transient(type(error).__name__) from None
+
+
+@functools.cache
+def _fsspec() -> ModuleType:
+    import fsspec.asyn
+
+    # Older versions, Colab's among them, leave a forked worker waiting on its parent's event loop.
+    if hasattr(os, "register_at_fork") and not hasattr(fsspec.asyn, "reset_after_fork"):
+        os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
+    return fsspec
+
+
+class MountedFile:
+    """A file on Colab's Drive mount, where each read is a slow request that can fail."""
+
+    block = 1 << 20
+
+    def __init__(self, file: LocalFile) -> None:
+        self._file = file
+        self.location, self.address, self.size = file.location, file.address, file.size
+        self.version: str | None = persist(lambda: self._attempt(file.identity), file.location)
+
+    def fetch(self, offset: int, count: int) -> bytes:
+        data = self._attempt(lambda: self._file.read(offset, count))
+        self._attempt(self._file.verify)
+        return data
+
+    def verify(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _attempt(self, action: Callable[[], T]) -> T:
+        try:
+            return action()
+        except StorageError as error:
+            self._file.close()  # a descriptor does not outlive its mount
+            cause = error.__cause__
+            code = cause.errno if isinstance(cause, OSError) else None
+            raise Transient(os.strerror(code) if code else str(cause)) from None
+
+
+def not_streamable(location: str, why: str) -> SourceError:
+    return SourceError(
+        f"{location.rstrip('#')} cannot be streamed, because {why}. "
+        'Fetch it first: sk.open(sk.download(url, "data/")).'
+    )

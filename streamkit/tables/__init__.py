@@ -1,0 +1,1 @@
+"""Label files, read into columns and joined to samples."""

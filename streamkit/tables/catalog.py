@@ -1,0 +1,117 @@
+"""What a dataset knows about its samples without decoding them."""
+
+import hashlib
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from streamkit.errors import LabelError
+from streamkit.util.names import Names
+from streamkit.util.text import examples
+
+UNLABELLED = -1
+# Integers above this are taken for measurements or ids, and get no list of classes.
+_MOST_CLASSES = 100_000
+
+Classes = Sequence[object] | Mapping[str, int] | Mapping[int, int]
+
+
+@dataclass
+class Catalog:
+    """One row for each sample, in flat buffers."""
+
+    keys: Names
+    targets: np.ndarray
+    classes: list[str] = field(default_factory=list)
+    columns: dict[str, Names | np.ndarray] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.targets.flags.writeable = False
+
+    def take(self, rows: np.ndarray) -> "Catalog":
+        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        return Catalog(self.keys.take(rows), self.targets[rows], self.classes, columns)
+
+    def digest(self) -> "hashlib._Hash":
+        """Of the keys and targets. Stored loader states hold it, so it must never change."""
+        keys = "\0".join(self.keys).encode("utf-8", "surrogatepass")
+        return hashlib.sha256(keys + self.targets.astype("<f8").tobytes())
+
+    @classmethod
+    def unlabelled(cls, keys: Names, classes: Classes | None = None) -> "Catalog":
+        return cls(keys, np.full(len(keys), UNLABELLED), class_list(classes) or [])
+
+
+def class_list(classes: Classes | None) -> list[str] | None:
+    """The names in ``classes=``, in label order."""
+    if classes is None:
+        return None
+    if isinstance(classes, str | set | frozenset):
+        raise LabelError(f"classes= takes a list of names in label order, not {classes!r}.")
+    if isinstance(classes, Mapping):
+        if sorted(classes.values()) != list(range(len(classes))):
+            raise LabelError("A dict given as classes= must number its names 0, 1, 2 and so on.")
+        classes = [name for name, _ in sorted(classes.items(), key=lambda item: item[1])]
+    names = [str(name) for name in classes]
+    if len(set(names)) < len(names):
+        raise LabelError(f"classes= names a class twice: {examples(names)}. List each once.")
+    return names
+
+
+def number_classes(
+    found: Sequence[str], classes: Classes | None, where: str
+) -> tuple[np.ndarray, list[str]]:
+    """Number text labels by `classes`, or else in sorted order."""
+    names = class_list(classes) or sorted(set(found))
+    number = {name: label for label, name in enumerate(names)}
+    if unknown := sorted(set(found) - number.keys()):
+        raise LabelError(
+            f"{where} has labels that are not in classes=: {examples(unknown)}. "
+            f"The classes given are {examples(names)}. Add the missing ones."
+        )
+    return np.fromiter(map(number.__getitem__, found), np.int64, len(found)), names
+
+
+def encode(
+    values: Sequence[object], keys: Names, classes: Classes | None, where: str
+) -> tuple[np.ndarray, list[str]]:
+    """Targets and class names from one label for each key: text, a number or a list of numbers."""
+    if empty := [key for key, value in zip(keys, values, strict=True) if _is_empty(value)]:
+        raise LabelError(f"{where} gives no label for {examples(empty)}. Give each sample one.")
+    if all(isinstance(value, str) for value in values):
+        return number_classes([str(value) for value in values], classes, where)
+    if all(isinstance(value, numbers.Integral | np.bool_) for value in values):
+        return integer_labels(np.array(values, np.int64), class_list(classes), where)
+    try:
+        if any(isinstance(value, str) for value in values):
+            raise ValueError
+        return np.array(values, np.float32), class_list(classes) or []
+    except (TypeError, ValueError):
+        raise LabelError(
+            f"{where} gives labels of mixed kinds or lengths, such as {examples(values)}. "
+            "Give all text, all numbers, or lists of numbers of one length."
+        ) from None
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str | float) and (value == "" or value != value))
+
+
+def integer_labels(
+    targets: np.ndarray, names: list[str] | None, where: str
+) -> tuple[np.ndarray, list[str]]:
+    """Integer labels stay as they are, so class `i` is always label `i`."""
+    low, high = targets.min(), targets.max()
+    if names is None:
+        countable = low >= 0 and high < _MOST_CLASSES
+        return targets, [str(label) for label in range(high + 1)] if countable else []
+    if all(name.lstrip("-").isdecimal() for name in names):  # the list is of the labels themselves
+        return number_classes([str(label) for label in targets.tolist()], names, where)
+    if low < 0 or high >= len(names):
+        raise LabelError(
+            f"{where} has labels from {low} to {high}, but classes= names {len(names)} classes. "
+            "Integer labels are positions in that list: add the missing names."
+        )
+    return targets, names

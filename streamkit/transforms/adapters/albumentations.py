@@ -1,0 +1,258 @@
+"""Albumentations, which takes arrays with their channels last, under names that it knows."""
+
+import copy
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+
+from streamkit.decode.pixels import Pixels
+from streamkit.decode.roles import Role
+from streamkit.transforms.adapters import albumentations_boxes
+from streamkit.transforms.randomness import Binding, Draws, Streams, ThreadDraws
+from streamkit.transforms.sample import Sample, Spatial, has_channels_last
+from streamkit.transforms.step import Adapter, Step, Transform
+from streamkit.transforms.tail import Tail
+from streamkit.util.nesting import spelled
+from streamkit.util.objects import class_in, is_from
+
+_PACKAGE = "albumentations"
+
+# These are deterministic when their chance is 1.
+CACHEABLE = {
+    *("Resize", "LongestMaxSize", "SmallestMaxSize", "CenterCrop", "Crop", "Pad", "PadIfNeeded"),
+    *("HorizontalFlip", "VerticalFlip", "Transpose", "ToGray", "NoOp"),
+}
+BATCHABLE = {"Normalize", "ToFloat", "ToTensorV2"}
+_CONTAINERS = {"Compose", "OneOf", "OneOrOther", "SomeOf", "RandomOrder", "Sequential"}
+# These call the user's own functions.
+_OPEN = {"Lambda", "FDA", "HistogramMatching", "PixelDistributionAdaptation", "TemplateTransform"}
+_ROLES = {"image": Role.IMAGE, "mask": Role.MASK}
+
+# Loader threads run copies, whose generators nobody else may take over.
+_thread_copies: "weakref.WeakSet[Transform]" = weakref.WeakSet()
+
+
+class AlbumentationsAdapter(Adapter):
+    package = _PACKAGE
+
+    def steps(self, transform: Transform, expand: Callable[[Transform], list[Step]]) -> list[Step]:
+        return [AlbumentationsStep(part, whole=transform) for part in _parts(transform)]
+
+    def generator_owners(self) -> Sequence[type]:
+        names = "BasicTransform", "BaseCompose"
+        return [kind for name in names if (kind := getattr(sys.modules.get(_PACKAGE), name, None))]
+
+    def bind(self, owners: Sequence[object], streams: Streams) -> Iterable[Binding]:
+        """All share one pair of generators, except that equal ``seed=`` keep giving equal draws."""
+        ours: list[Transform] = [one for one in owners if is_from(_PACKAGE, one)]
+        ours = [one for one in ours if hasattr(one, "py_random")]  # old versions use the globals
+        inner = {id(child) for one in ours for child in _children(one)}
+        shared = _generators(streams, None) if ours else {}
+        for root in ours:
+            if id(root) not in inner and root not in _thread_copies:
+                seed = getattr(root, "seed", None)
+                generators = shared if seed is None else _generators(streams, seed)
+                for member in _members(root):
+                    yield from (Binding(member, *item) for item in generators.items())
+
+
+class AlbumentationsStep(Step):
+    """One transform of the pipeline `whole`, or all of it where it cannot be taken apart."""
+
+    has_generators = True
+
+    def __init__(self, transform: Transform, whole: Transform) -> None:
+        super().__init__(transform)
+        self.kind = kind = class_in(_PACKAGE, transform)
+        self._whole = whole
+        members = list(_members(transform))
+        self.known = all(map(_is_known, members))
+        self.moves = any(map(_moves, members))
+        if _is_deterministic(transform):
+            self.random = False
+        elif self.known or self.random_parts():
+            self.random = True
+        self.cacheable = kind in CACHEABLE and self.random is False
+        self.batchable = kind in BATCHABLE and self.random is False
+        self.takes = "either"
+        targets = {**{name: name for name in _ROLES}, **getattr(whole, "additional_targets", {})}
+        self.names = {name: _ROLES[like] for name, like in targets.items() if like in _ROLES}
+        self.own_fields = set(getattr(whole, "available_keys", ())) - self.names.keys()
+
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        transform = self._for_thread(draws) if isinstance(draws, ThreadDraws) else self.transform
+        if sample.lone:
+            sample.value = transform(image=_as_array(sample.value, Role.IMAGE))["image"]
+        else:
+            self._on_sample(sample, transform)
+
+    def random_parts(self) -> list[str]:
+        certain = _is_deterministic, _could_be_deterministic
+        members = (one for one in _members(self.transform) if not any(f(one) for f in certain))
+        return [type(one).__name__ for one in members]
+
+    def frozen(self) -> Step:
+        return AlbumentationsStep(copy.deepcopy(self.transform), self._whole)
+
+    def fold(self, tail: Tail) -> bool:
+        step = self.transform
+        if self.kind == "ToTensorV2":
+            tail.form = "tensor"
+            return True
+        tail.form = "array"
+        if self.kind == "ToFloat":
+            fits = tail.scale is None
+            tail.to_float(1 / (step.max_value or 255))
+            return fits
+        if getattr(step, "normalization", "standard") != "standard":
+            return False
+        tail.to_float(1.0)
+        mean, std = (np.multiply(v, step.max_pixel_value) for v in (step.mean, step.std))
+        return tail.normalize(mean, std)
+
+    def _for_thread(self, draws: ThreadDraws) -> Transform:
+        def make() -> Transform:
+            generators = draws.own(_PACKAGE, lambda: _generators(draws.streams, None))
+            # Copying each member's generators would take longer than all the rest.
+            replace = {
+                id(getattr(member, name)): generator
+                for member in _members(self.transform)
+                for name, generator in generators.items()
+            }
+            own = copy.deepcopy(self.transform, replace)
+            _thread_copies.add(own)
+            return own
+
+        return draws.own(self, make)
+
+    def _on_sample(self, sample: Sample, transform: Transform) -> None:
+        fields = sample.value if isinstance(sample.value, Mapping) else {}
+        by_name = {
+            name: fields[name]
+            for name in self.own_fields
+            if fields.get(name) is not None and not _has_stated_role(sample, name, fields[name])
+        }
+        values = sample.spatial(self.names, skip=by_name)
+        pictures = self._name_pictures([v for v in values if v.role is not Role.BOXES], transform)
+        arguments = {name: _as_array(value.data, value.role) for name, value in pictures.items()}
+        if getattr(self._whole, "is_check_shapes", False):
+            _require_one_size(arguments, pictures)
+        boxes = [value for value in values if value.role is Role.BOXES] if self.moves else []
+        if boxes:
+            result = albumentations_boxes.run(transform, {**by_name, **arguments}, boxes, sample)
+        else:
+            result = transform(**by_name, **arguments)
+        for name in by_name:
+            sample.put((name,), result[name])
+        for name, value in pictures.items():
+            sample.put(value.path, result[name])
+
+    def _name_pictures(self, values: list[Spatial], transform: Transform) -> dict[str, Spatial]:
+        """It knows one image and one mask by name. Others have to be declared to it."""
+        named: dict[str, Spatial] = {}
+        for value in values:
+            like = value.role.value
+            name = like if like not in named else f"streamkit_{like}_{len(named)}"
+            if name != like and name not in transform.available_keys:
+                transform.add_targets({name: like})
+            named[name] = value
+        return named
+
+
+def _parts(transform: Transform) -> Iterator[Transform]:
+    """A ``Compose`` that only runs its members in turn can be taken apart."""
+    plain = class_in(_PACKAGE, transform) == "Compose" and transform.p >= 1
+    if not plain or transform.processors or getattr(transform, "save_applied_params", False):
+        yield transform
+        return
+    for child in transform.transforms:
+        yield from _parts(child)
+
+
+def _children(transform: Transform) -> Sequence[Transform]:
+    children = getattr(transform, "transforms", ())
+    return children if isinstance(children, list | tuple) else ()
+
+
+def _members(transform: Transform) -> Iterator[Transform]:
+    yield transform
+    for child in _children(transform):
+        yield from _members(child)
+
+
+def _generators(streams: Streams, seed: object) -> dict[str, random.Random | np.random.Generator]:
+    return {
+        "py_random": streams.add(f"albumentations python {seed}", random.Random()),
+        "random_generator": streams.add(f"albumentations numpy {seed}", np.random.default_rng()),
+    }
+
+
+def _is_known(member: Transform) -> bool:
+    kind = class_in(_PACKAGE, member)
+    if _children(member) and kind not in _CONTAINERS:
+        return False
+    return bool(kind) and kind not in _OPEN and hasattr(member, "py_random")
+
+
+def _moves(member: Transform) -> bool:
+    bases = {kind.__name__ for kind in type(member).__mro__}
+    return not _children(member) and not bases & {"ImageOnlyTransform", "ToTensorV2", "NoOp"}
+
+
+def _is_deterministic(member: Transform) -> bool:
+    kind = class_in(_PACKAGE, member)
+    if kind not in CACHEABLE | BATCHABLE or member.p < 1:
+        return False
+    if np.size(getattr(member, "max_size", 0)) > 1:  # one of them is drawn
+        return False
+    return "random" not in (getattr(member, name, "") for name in ("position", "pad_position"))
+
+
+def _could_be_deterministic(member: Transform) -> bool:
+    """Whether neither its chance nor its name says that it is random."""
+    name = type(member).__name__
+    by_name = name.startswith(("Random", "OneO", "SomeOf")) or name.endswith(("Noise", "Dropout"))
+    return not by_name and not 0 < getattr(member, "p", 1) < 1
+
+
+def _has_stated_role(sample: Sample, name: str, value: object) -> bool:
+    """Whether a field is handled by its role, though the library knows its name too."""
+    if sample.role_at((name,)) is Role.PLAIN:
+        return name in ("masks", "images", "volume", "mask3d")
+    return albumentations_boxes.are_boxes(sample, name, value)
+
+
+def _as_array(value: object, role: Role) -> np.ndarray:
+    """In memory that a transform may overwrite, if it comes from the cache."""
+    if isinstance(value, Pixels):
+        array = Pixels(value.array, "array").restore()
+        assert isinstance(array, np.ndarray)
+        return array[..., 0] if value.form == "pil" and array.shape[2] == 1 else array
+    if isinstance(value, Image.Image):
+        return np.array(value)
+    if isinstance(value, torch.Tensor):
+        array, first = value.as_subclass(torch.Tensor).numpy(), True
+    else:
+        array = np.asarray(value)
+        first = array.ndim == 3 and not has_channels_last(array, usual=True)
+    if array.ndim != 3 or not first:
+        return array
+    if role is Role.MASK and len(array) == 1:
+        return array[0]
+    if array.dtype == np.uint8:
+        return Pixels.from_planes(array, "array").interleaved()
+    return np.ascontiguousarray(array.transpose(1, 2, 0))
+
+
+def _require_one_size(arrays: Mapping[str, np.ndarray], values: Mapping[str, Spatial]) -> None:
+    if len({array.shape[:2] for array in arrays.values()}) > 1:
+        sizes = ", ".join(f"{spelled(values[n].path)} {a.shape[:2]}" for n, a in arrays.items())
+        raise ValueError(
+            f"The images and masks differ in height and width: {sizes}. If they are meant to, "
+            "pass is_check_shapes=False to Compose."
+        )

@@ -1,0 +1,107 @@
+"""Boxes through albumentations, which moves them only in a pipeline that has ``bbox_params``."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from streamkit.decode.roles import Role, role_by_type
+from streamkit.transforms.sample import Sample, Spatial, height_and_width
+from streamkit.transforms.step import Transform
+from streamkit.util.nesting import spelled
+
+_FORMATS = {"pascal_voc": "xyxy", "albumentations": "xyxy", "coco": "xywh", "yolo": "cxcywh"}
+_RELATIVE = ("albumentations", "yolo")
+
+
+def are_boxes(sample: Sample, name: str, value: object) -> bool:
+    return (role_by_type(value) or sample.role_at((name,))) is Role.BOXES
+
+
+def run(
+    transform: Transform, arguments: Mapping[str, object], boxes: list[Spatial], sample: Sample
+) -> Mapping[str, object]:
+    """Call `transform`, and put the moved boxes in `sample`.
+
+    The pipeline's own ``bbox_params`` may drop boxes, and their labels with them. Without any, a
+    box that leaves the image stays as a row of zeros, so that each row keeps its label.
+    """
+    corners = [_corners(value) for value in boxes]
+    processor = transform.processors.get("bboxes") if hasattr(transform, "transforms") else None
+    notation = processor.params.format if processor else "pascal_voc"
+    given = _written_as(np.concatenate(corners), notation, arguments["image"])
+    numbered = np.column_stack([given, np.arange(len(given))])  # it carries further columns along
+    result = (transform if processor else _with_boxes(transform))(**arguments, bboxes=numbered)
+    moved = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
+    kept = moved[:, 4].round().astype(int)
+    moved = _read_as(moved[:, :4], notation, result["image"])
+    start = 0
+    for value, before in zip(boxes, corners, strict=True):
+        own = (start <= kept) & (kept < start + len(before))
+        after = moved[own]
+        if not processor:
+            after = np.zeros_like(before)
+            after[kept[own] - start] = moved[own]
+        sample.put(value.path, _like(value.data, after, height_and_width(result["image"])))
+        start += len(before)
+    return result
+
+
+def _with_boxes(transform: Transform) -> Transform:
+    import albumentations
+
+    own = copy.deepcopy(transform)  # a Compose changes its members
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        pipeline = albumentations.Compose(
+            [own], albumentations.BboxParams("pascal_voc", clip=True), is_check_shapes=False
+        )
+    if hasattr(transform, "py_random"):
+        pipeline.set_random_state(transform.random_generator, transform.py_random)
+    return pipeline
+
+
+def _corners(value: Spatial) -> np.ndarray:
+    data = value.data
+    array = np.asarray(data, np.float32)
+    if type(data).__name__ == "KeyPoints" or array.shape[-1] not in (0, 4):
+        raise ValueError(
+            f"{spelled(value.path)} does not hold upright boxes of four numbers, so it cannot be "
+            'moved as boxes. For points, name the field "keypoints" and give the pipeline '
+            "keypoint_params; or use torchvision.transforms.v2."
+        )
+    return _converted(array.reshape(-1, 4), _format_of(data), "xyxy")
+
+
+def _like(original: object, corners: np.ndarray, canvas: tuple[int, int]) -> object:
+    from torchvision import tv_tensors
+
+    if not isinstance(original, tv_tensors.BoundingBoxes):
+        return corners
+    boxes = torch.from_numpy(_converted(corners, "xyxy", _format_of(original)))
+    return tv_tensors.BoundingBoxes(boxes, format=original.format, canvas_size=canvas)
+
+
+def _format_of(boxes: object) -> str:
+    return str(getattr(getattr(boxes, "format", None), "value", "xyxy")).lower()
+
+
+def _written_as(corners: np.ndarray, notation: str, image: object) -> np.ndarray:
+    return _converted(corners, "xyxy", _FORMATS[notation]) / _unit(notation, image)
+
+
+def _read_as(boxes: np.ndarray, notation: str, image: object) -> np.ndarray:
+    return _converted(boxes * _unit(notation, image), _FORMATS[notation], "xyxy")
+
+
+def _unit(notation: str, image: object) -> np.ndarray:
+    height, width = height_and_width(image) if notation in _RELATIVE else (1, 1)
+    return np.array([width, height, width, height], np.float32)
+
+
+def _converted(boxes: np.ndarray, old: str, new: str) -> np.ndarray:
+    from torchvision.ops import box_convert
+
+    return box_convert(torch.tensor(boxes, device="cpu"), old, new).numpy()

@@ -1,0 +1,303 @@
+"""Torchvision's transforms, v1 and v2.
+
+Steps are recognised by exact type, since a subclass may do anything, but through its name:
+importing torchvision costs seconds and 150 MB, which data without images should not pay.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+
+from streamkit.decode.pixels import Form, Pixels, restored
+from streamkit.decode.roles import Role, role_by_type
+from streamkit.transforms.kernels import pillow
+from streamkit.transforms.kernels.batch_crop import DrawnCrop, RandomBox
+from streamkit.transforms.randomness import Draws
+from streamkit.transforms.sample import Sample, Spatial, has_channels_last, height_and_width
+from streamkit.transforms.step import Adapter, BatchCrop, Step, Transform
+from streamkit.transforms.tail import Tail
+from streamkit.util.objects import class_in, is_from
+
+_PACKAGE = "torchvision.transforms"
+
+# These change an image's type and none of its values.
+CONVERSIONS = {"PILToTensor", "ToImage", "ToPureTensor"}
+FLIPS = {"RandomHorizontalFlip", "RandomVerticalFlip"}
+BATCHABLE = CONVERSIONS | FLIPS | {"ToTensor", "ToDtype", "ConvertImageDtype", "Normalize"}
+CACHEABLE = CONVERSIONS | {"Resize", "CenterCrop", "Pad", "Grayscale", "RGB", "Identity"}
+DETERMINISTIC = CACHEABLE | (BATCHABLE - FLIPS) | {"ToPILImage", "FiveCrop", "TenCrop"}
+_RANDOM_COLOUR = {
+    *("ColorJitter", "GaussianBlur", "RandomAdjustSharpness", "RandomAutocontrast"),
+    *("RandomChannelPermutation", "RandomEqualize", "RandomErasing", "RandomGrayscale"),
+    *("RandomInvert", "RandomPhotometricDistort", "RandomPosterize", "RandomSolarize"),
+}
+# These draw only from torch, by the calls that `Draws.redirected` catches.
+RANDOM = {
+    *FLIPS,
+    *_RANDOM_COLOUR,
+    *("AugMix", "AutoAugment", "ElasticTransform", "RandAugment", "RandomAffine", "RandomCrop"),
+    *("RandomPerspective", "RandomResize", "RandomResizedCrop", "RandomRotation"),
+    *("RandomShortestSize", "RandomZoomOut", "ScaleJitter", "TrivialAugmentWide"),
+}
+_STILL = (BATCHABLE - FLIPS) | _RANDOM_COLOUR | {"Grayscale", "RGB", "Identity", "ToPILImage"}
+_CHOOSERS = {"RandomApply", "RandomChoice", "RandomOrder"}
+# These take an array with its channels last. The others of v2 would pass it by.
+_TAKE_ARRAYS = {"ToImage", "ToTensor", "ToPILImage"}
+
+
+class TorchvisionAdapter(Adapter):
+    package = _PACKAGE
+
+    def steps(self, transform: Transform, expand: Callable[[Transform], list[Step]]) -> list[Step]:
+        kind = class_in(_PACKAGE, transform)
+        parts: list[Step] = []
+        if kind == "Compose" or kind in _CHOOSERS:
+            parts = [step for child in transform.transforms for step in expand(child)]
+        if kind == "Compose":
+            return parts
+        version = V2Step if is_from(f"{_PACKAGE}.v2", transform) else V1Step
+        return [version(transform, parts)]
+
+
+class TorchvisionStep(Step):
+    """`parts` are the steps that it chooses among, if it does."""
+
+    def __init__(self, transform: Transform, parts: Sequence[Step] = ()) -> None:
+        super().__init__(transform)
+        self.kind = kind = class_in(_PACKAGE, transform)
+        self.parts = parts
+        self.known = kind in DETERMINISTIC or kind in RANDOM
+        self.moves = kind not in _STILL
+        if kind in _CHOOSERS:
+            # v1's RandomChoice and RandomOrder draw from Python's generator.
+            from_torch = kind == "RandomApply" or isinstance(self, V2Step)
+            self.known = from_torch and all(_is_known_here(part) for part in parts)
+            self.moves = any(part.moves or not part.known for part in parts)
+        if self.known or kind in _CHOOSERS:
+            self.random = kind not in DETERMINISTIC
+        self.cacheable = kind in CACHEABLE or (kind == "ToDtype" and transform.dtype is torch.uint8)
+        self.converts = kind in CONVERSIONS
+        self.batchable = kind in BATCHABLE
+        if self.known and (size := getattr(transform, "size", None)) is not None:
+            self.name = f"{self.name}({size})"
+
+    def frozen(self) -> Step:
+        return type(self)(copy.deepcopy(self.transform))
+
+    def fold(self, tail: Tail) -> bool:
+        if not self._fold_values(tail):
+            return False
+        tail.form = self.form_after(tail.form)
+        return True
+
+    def batch_crop(self, before: Sequence[Step], approximate: bool) -> BatchCrop | None:
+        forms = self._forms_after(before)
+        crop, box = self.transform, None
+        if self.kind == "RandomResizedCrop" and self._filter in pillow.FILTERS:
+            box = RandomBox(tuple(crop.scale), tuple(crop.ratio), self._filter, approximate)
+            if not (approximate and crop.antialias is True):  # tensors are resized another way
+                forms = {start: form for start, form in forms.items() if form == "pil"}
+        elif self.kind != "RandomCrop" or crop.padding or crop.pad_if_needed:
+            return None
+        forms = {start: self.form_after(form) for start, form in forms.items()}
+        return DrawnCrop((int(crop.size[0]), int(crop.size[1])), box, forms) if forms else None
+
+    def form_after(self, form: Form) -> Form:
+        """How an image is held after a step that is cacheable or batchable."""
+        if self.kind == "ToImage":
+            return "image"
+        if self.kind in ("PILToTensor", "ToTensor") and form in ("pil", "array"):
+            return "tensor"
+        if form == "image" and (self.kind == "ToPureTensor" or not isinstance(self, V2Step)):
+            return "tensor"
+        return form
+
+    def run(self, value: object, draws: Draws) -> object:
+        """As written, but for a short cut to Pillow."""
+        if isinstance(value, Image.Image) and (quick := self._in_pillow(value)) is not None:
+            return quick
+        if not self.random:
+            return self.transform(value)
+        with draws.redirected():
+            return self.transform(value)
+
+    @property
+    def _filter(self) -> str:
+        mode = self.transform.interpolation
+        return str(getattr(mode, "value", mode))
+
+    def _in_pillow(self, image: Image.Image) -> Image.Image | None:
+        size = getattr(self.transform, "size", None)
+        if self.kind == "CenterCrop" and size is not None:
+            return pillow.center_crop(image, int(size[0]), int(size[1]))
+        if self.kind == "Resize" and size is not None and self.transform.max_size is None:
+            sides = (size,) if isinstance(size, int) else tuple(size)
+            if self._filter in pillow.FILTERS:
+                return pillow.resize(image, sides, self._filter)
+        return None
+
+    @staticmethod
+    def _forms_after(before: Sequence[Step]) -> dict[Form, Form]:
+        """For each form that an image may start in, its form after at most one conversion."""
+        if not before:
+            return {"pil": "pil", "tensor": "tensor", "image": "image"}
+        (first, *others) = before
+        if isinstance(first, TorchvisionStep) and first.kind in ("ToImage", "PILToTensor"):
+            return {} if others else {"pil": first.form_after("pil")}
+        return {}
+
+    def _fold_values(self, tail: Tail) -> bool:
+        kind, step = self.kind, self.transform
+        if tail.form == "array" and kind not in _TAKE_ARRAYS:
+            return False
+        if kind in FLIPS:
+            tail.flips.append(("Vertical" in kind, step.p))
+            return True
+        if kind in CONVERSIONS:
+            return kind != "PILToTensor" or tail.form == "pil" or isinstance(self, V2Step)
+        if kind == "ToTensor":
+            if tail.scale is not None or not self._converts_to_tensor(tail.form):
+                return False
+            tail.to_float(1 / 255)
+            tail.form = "tensor"
+            return True
+        if tail.form == "pil":
+            return False
+        if kind == "Normalize":
+            return tail.normalize(step.mean, step.std)
+        tail.to_float(1 / 255 if getattr(step, "scale", True) else 1.0)
+        return step.dtype is torch.float32
+
+    def _converts_to_tensor(self, form: Form) -> bool:
+        return form in ("pil", "array")
+
+
+class V1Step(TorchvisionStep):
+    """It takes one image, so it cannot move a mask."""
+
+    def __init__(self, transform: Transform, parts: Sequence[Step] = ()) -> None:
+        super().__init__(transform, parts)
+        # A Lambda or a subclass may be written for whole samples.
+        self.takes = "sample" if self.kind in ("", "Lambda") else "image"
+        self.moves = self.moves and self.takes == "image"
+
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        sample.value = self.run(restored(sample.value), draws)
+
+    def receive(self, image: object, decoded_here: bool) -> object:
+        """An array that it cannot take, or what we decoded, becomes a PIL image."""
+        is_array = isinstance(image, np.ndarray) or getattr(image, "form", "") == "array"
+        if self.kind in _TAKE_ARRAYS if is_array else not decoded_here:
+            return image
+        if isinstance(image, np.ndarray):
+            image = np.atleast_3d(image)
+        pixels = Pixels.of(image)
+        if pixels is not None and pixels.array.shape[2] in (1, 3):
+            return Pixels(pixels.array, "pil")
+        return _as_planes(restored(image)) if is_array else image
+
+
+class V2Step(TorchvisionStep):
+    """It tells values apart by their types, so each is given the type that its role calls for."""
+
+    def __init__(self, transform: Transform, parts: Sequence[Step] = ()) -> None:
+        super().__init__(transform, parts)
+        self.takes = "either" if self.known else "sample"
+
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        if not sample.lone and self.kind != "Lambda":
+            self._on_sample(sample, draws)
+            return
+        image = restored(sample.value)
+        if isinstance(image, np.ndarray) and self.known:
+            image = self._array_as_image(image)
+        sample.value = self.run(self._ready_for_to_tensor(image), draws)
+
+    def _on_sample(self, sample: Sample, draws: Draws) -> None:
+        values = sample.spatial(self.names)
+        canvas = next((height_and_width(v.data) for v in values if v.role is not Role.BOXES), None)
+        values = [self._reconsidered(sample, value) for value in values]
+        typed = [self._typed(value, canvas) for value in values]
+        if not self.known:  # it may need the labels too, as SanitizeBoundingBoxes does
+            for value, data in zip(values, typed, strict=True):
+                sample.put(value.path, data)
+            sample.value = self.run(sample.value, draws)
+        elif values:
+            results = self.run(typed, draws)
+            assert isinstance(results, list)
+            for value, given, result in zip(values, typed, results, strict=True):
+                unwrap = _was_typed(value, given) and self.kind != "ToImage"
+                sample.put(value.path, _untyped(result) if unwrap else result)
+
+    def _typed(self, value: Spatial, canvas: tuple[int, int] | None) -> object:
+        from torchvision import tv_tensors
+
+        data = value.data
+        if value.role is Role.IMAGE:
+            if isinstance(data, np.ndarray):
+                data = self._array_as_image(data)
+            if isinstance(data, torch.Tensor) and role_by_type(data) is None:
+                data = tv_tensors.Image(data.as_subclass(torch.Tensor))
+            return self._ready_for_to_tensor(data)
+        if role_by_type(data) is not None:
+            return data
+        if value.role is Role.BOXES:
+            boxes = torch.as_tensor(data).reshape(-1, 4)
+            return tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=canvas or (0, 0))
+        if isinstance(data, torch.Tensor):
+            return tv_tensors.Mask(data.as_subclass(torch.Tensor))
+        return tv_tensors.Mask(
+            _as_planes(np.array(data) if isinstance(data, Image.Image) else data)
+        )
+
+    def _reconsidered(self, sample: Sample, value: Spatial) -> Spatial:
+        """A value of no stated role stays a second image if v2 on its own would take it for one."""
+        data = value.data
+        is_converted = isinstance(data, np.ndarray) and self.kind in _TAKE_ARRAYS
+        unlike_a_mask = isinstance(data, np.ndarray) and (data.ndim > 2 or data.dtype.kind == "f")
+        if value.guessed and (isinstance(data, Image.Image) or (is_converted and unlike_a_mask)):
+            sample.roles = {**sample.roles, value.path: Role.IMAGE}
+            return value._replace(role=Role.IMAGE)
+        return value
+
+    def _array_as_image(self, array: np.ndarray) -> object:
+        if self.kind not in _TAKE_ARRAYS:
+            return _as_planes(array)
+        if array.ndim == 3 and not has_channels_last(array, usual=True):
+            return array.transpose(1, 2, 0)
+        return array
+
+    def _ready_for_to_tensor(self, image: object) -> object:
+        """``ToTensor`` passes tensors by, where the user expects floats from 0 to 1."""
+        if self.kind == "ToTensor" and (pixels := Pixels.of(image)) and pixels.form == "image":
+            return pixels.array
+        return image
+
+    def _converts_to_tensor(self, form: Form) -> bool:
+        return form != "tensor"
+
+
+def _is_known_here(step: Step) -> bool:
+    return step.known and isinstance(step, TorchvisionStep)
+
+
+def _as_planes(array: object) -> torch.Tensor:
+    """An array as a tensor with its channels first, if it has any."""
+    assert isinstance(array, np.ndarray)
+    if array.ndim == 3 and has_channels_last(array, usual=False):
+        array = array.transpose(2, 0, 1)
+    if array.dtype.kind == "u" and array.itemsize > 1:  # torch can do little with these
+        array = array.astype(np.int64 if array.itemsize > 2 else np.int32)
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+def _was_typed(value: Spatial, given: object) -> bool:
+    """Whether a plain tensor was wrapped only for this step."""
+    return isinstance(value.data, torch.Tensor) and given is not value.data
+
+
+def _untyped(result: object) -> object:
+    return result.as_subclass(torch.Tensor) if isinstance(result, torch.Tensor) else result

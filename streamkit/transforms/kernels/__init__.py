@@ -1,0 +1,1 @@
+"""Pixel arithmetic for steps, on 8-bit arrays."""

@@ -1,0 +1,193 @@
+"""Splitting a transform into a cached head, a middle for each sample and a tail for each batch."""
+
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from streamkit.decode.pixels import Form, Pixels
+from streamkit.decode.roles import Role
+from streamkit.transforms.adapters import steps_of
+from streamkit.transforms.randomness import Draws
+from streamkit.transforms.sample import Frame, Sample, Spatial
+from streamkit.transforms.settings import settings_of
+from streamkit.transforms.step import BatchCrop, Step, Transform
+from streamkit.transforms.tail import Tail
+from streamkit.util.nesting import is_nested, spelled
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """How a dataset wants its transform planned.
+
+    Attributes:
+        caches_head: False leaves every step out of the cache.
+        draws_by_batch: Last flips and a lone crop draw from the seeds directly, a batch at a time.
+            Other datasets draw as the transform is written, and a seed must keep its meaning.
+        approximate: A lone crop may resize with other arithmetic.
+    """
+
+    caches_head: bool = True
+    draws_by_batch: bool = False
+    approximate: bool = False
+
+
+class Plan:
+    """The three parts of one transform. Running them in order equals running it as written."""
+
+    def __init__(self, transform: Transform, options: PlanOptions) -> None:
+        self.transform = transform
+        self.steps = [] if transform is None else steps_of(transform)
+        self._settings = settings_of(transform)
+        head = _leading_cacheable(self.steps) if options.caches_head else []
+        rest = self.steps[len(head) :]
+        self.tail = _trailing_batchable(rest, options.draws_by_batch)
+        self.middle = rest[: len(rest) - len(self.tail)]
+        # Frozen, so that editing a step cannot put other pixels under this plan's key.
+        self.head = [step.frozen() for step in head]
+        self.key = repr([(step.name, settings_of(step.transform)) for step in head])
+        self.user_steps = [step for step in rest if not step.known]
+        self.moves = any(step.moves for step in self.steps)
+        self.crop: BatchCrop | None = None
+        if self.middle and options.draws_by_batch:
+            self.crop = self.middle[-1].batch_crop(self.middle[:-1], options.approximate)
+        # The tail wants channels first, and every library wants them last.
+        self.wants_planes = not self.middle
+        self._takes = _what_they_take(self.steps)
+        self._voiced: set[str] = set()
+        self._tails: dict[tuple[Form, int], Tail | None] = {}
+
+    def is_current(self) -> bool:
+        """Whether the transform is as it was, for people edit a ``Compose`` between epochs."""
+        return settings_of(self.transform) == self._settings
+
+    def admit(self, sample: Sample) -> None:
+        """Give the steps the image alone or the whole sample, whichever they take."""
+        if not self.takes_as_stored(sample.frame):
+            sample.rejoin()
+        elif sample.lone or not self.steps:
+            return
+        elif not is_nested(sample.value):
+            sample.lone = True
+        elif self._takes == "image":
+            sample.isolate(self._needed_image(sample))
+        elif self._takes == "either" and (image := self._only_image(sample)):
+            sample.isolate(image)
+
+    def takes_as_stored(self, frame: Frame | None) -> bool:
+        """Whether the steps take an image that another transform took out of its sample."""
+        if frame is None:
+            return True
+        if self._takes == "either":
+            others = Sample(frame.rest, {})
+            return not (others.candidates({}) or self._has_own_fields(others))
+        return self._takes == "image"
+
+    def hand_over(self, sample: Sample) -> None:
+        """Put an image that was taken out of its sample in the form that the first step takes."""
+        if sample.frame is not None and self.steps:
+            decoded_here = sample.role_at(sample.frame.path) is not None
+            sample.value = self.steps[0].receive(sample.value, decoded_here)
+
+    def voice_doubts(self, sample: Sample) -> None:
+        """Warn, once, of each value whose role mattered and was not known."""
+        for doubt in sample.doubts if self.moves else ():
+            if doubt not in self._voiced:
+                self._voiced.add(doubt)
+                warnings.warn(doubt, stacklevel=2)
+
+    def random_parts(self) -> list[str]:
+        return [name for step in self.steps for name in step.random_parts()]
+
+    def check_fields(self, roles: Mapping[str, Role]) -> None:
+        """Refuse now what `admit` would refuse for every sample with these fields."""
+        if self._takes != "image":
+            return
+        pictures = [name for name, role in roles.items() if role in (Role.IMAGE, Role.UNKNOWN)]
+        followers = [name for name, role in roles.items() if role in (Role.MASK, Role.BOXES)]
+        if not pictures or (followers and self.moves):
+            raise self._cannot_take(list(map(repr, pictures + followers)))
+
+    def isolate_for_tail(self, sample: Sample) -> None:
+        """Leave only the 8-bit image, as `Pixels`, if the tail would change nothing else."""
+        if sample.lone:
+            sample.value = Pixels.of(sample.value) or sample.value
+        elif self.tail and not self._has_own_fields(sample):
+            values = sample.candidates(self.tail[0].names)
+            images = [value for value in values if not _is_spared_by_tails(value)]
+            if len(images) == 1 and images[0].role is Role.IMAGE:
+                self._isolate_if_batchable(sample, images[0])
+
+    def batch_tail(self, form: Form, channels: int) -> Tail | None:
+        """The tail as one operation. None if its steps would fail, or give no tensor."""
+        if (form, channels) not in self._tails:
+            tail = Tail(form, channels)
+            folded = all(step.fold(tail) for step in self.tail) and tail.gives_tensors
+            self._tails[form, channels] = tail if folded else None
+        return self._tails[form, channels]
+
+    def _isolate_if_batchable(self, sample: Sample, image: Spatial) -> None:
+        pixels = Pixels.of(image.data)
+        if pixels and self.batch_tail(pixels.form, pixels.array.shape[2]):
+            sample.isolate(image._replace(data=pixels))
+
+    def _has_own_fields(self, sample: Sample) -> bool:
+        fields = sample.value if isinstance(sample.value, Mapping) else {}
+        return any(name in fields for step in self.steps for name in step.own_fields)
+
+    def _only_image(self, sample: Sample) -> Spatial | None:
+        values = sample.candidates(self.steps[0].names)
+        if len(values) != 1 or self._has_own_fields(sample):
+            return None
+        (value,) = values
+        is_image = value.role is Role.IMAGE or (
+            value.role is Role.UNKNOWN and sample.role_at(value.path) is not Role.VOLUME
+        )
+        return value if is_image and not is_nested(value.data) else None
+
+    def _needed_image(self, sample: Sample) -> Spatial:
+        roles = sample.roles
+        values = sample.spatial({})
+        sample.roles = roles
+        images = [value for value in values if value.role is Role.IMAGE]
+        if len(images) != 1 or (len(values) > 1 and self.moves):
+            raise self._cannot_take([spelled(value.path) for value in values])
+        return images[0]
+
+    def _cannot_take(self, fields: Sequence[str]) -> TypeError:
+        return TypeError(
+            f"{self.steps[0].name} takes one image alone, and the sample has "
+            f"{', '.join(fields) or 'none'}. For a whole sample, use torchvision.transforms.v2, "
+            "albumentations or a function."
+        )
+
+
+def run(steps: Sequence[Step], sample: Sample, draws: Draws) -> None:
+    for step in steps:
+        step(sample, draws)
+
+
+def _what_they_take(steps: Sequence[Step]) -> str:
+    if steps and steps[0].takes == "image":
+        return "image"
+    return "either" if steps and all(step.takes != "sample" for step in steps) else "sample"
+
+
+def _leading_cacheable(steps: Sequence[Step]) -> list[Step]:
+    head = list(itertools.takewhile(lambda step: step.cacheable, steps))
+    while head and head[-1].converts:
+        head.pop()  # so that transforms that differ only in these share a cache
+    return head
+
+
+def _trailing_batchable(steps: Sequence[Step], may_draw: bool) -> list[Step]:
+    def fits(step: Step) -> bool:
+        return step.batchable and (may_draw or not step.random)
+
+    return list(itertools.takewhile(fits, reversed(steps)))[::-1]
+
+
+def _is_spared_by_tails(value: Spatial) -> bool:
+    """Whether it comes out of collating the same, with or without a tail's conversions."""
+    dimensions = getattr(value.data, "ndim", None)
+    return value.role in (Role.MASK, Role.BOXES) and dimensions == 2

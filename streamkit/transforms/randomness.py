@@ -1,0 +1,234 @@
+"""Making a sample's augmentation depend on nothing but its seed.
+
+Each generator gets a seed of its own, so that no two agree. Known steps draw from generators that
+belong to one thread. Any other code may draw from anything in the process, so that is all seeded.
+"""
+
+import contextlib
+import hashlib
+import random
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from streamkit.util.objects import live_instances
+
+T = TypeVar("T")
+Generator = random.Random | np.random.RandomState | np.random.Generator
+G = TypeVar("G", random.Random, np.random.RandomState, np.random.Generator)
+
+# The calls through which torchvision's transforms draw numbers.
+_TORCH_DRAWS = {
+    torch.rand,
+    torch.randint,
+    torch.randperm,
+    torch.multinomial,
+    torch._sample_dirichlet,  # noqa: SLF001 (AugMix calls it, and it has no public name)
+    torch.Tensor.uniform_,
+    torch.Tensor.normal_,
+}
+_LOW_32 = 0xFFFFFFFF
+
+
+class Streams:
+    """Generators that stand in for a library's own. Each follows from a seed and its `label`."""
+
+    def __init__(self) -> None:
+        self._generators: list[tuple[bytes, Generator]] = []
+        self._seed = 0
+
+    def add(self, label: str, generator: G) -> G:
+        self._generators.append((label.encode(), generator))
+        _reseed(generator, label.encode(), self._seed)
+        return generator
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        for label, generator in self._generators:
+            _reseed(generator, label, seed)
+
+
+class Binding(NamedTuple):
+    """An attribute in which a library's object keeps a generator, and what to put there."""
+
+    owner: object
+    attribute: str
+    generator: Generator
+
+
+class KeepsGenerators(Protocol):
+    """A library whose transforms keep generators of their own."""
+
+    def generator_owners(self) -> Sequence[type]:
+        """The classes that do, or none if the library has not been imported."""
+
+    def bind(self, owners: Sequence[object], streams: Streams) -> Iterable[Binding]:
+        """How to make those among `owners` that are this library's draw from `streams`."""
+
+
+class Draws:
+    """Where steps draw from when nobody gives a seed: the generators as they are."""
+
+    is_private = False
+    generator = torch.default_generator
+
+    def seed(self, seed: int) -> None:
+        """Start a sample."""
+
+    def redirected(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which torch's own random functions draw from `generator`."""
+        return contextlib.nullcontext()
+
+
+class ThreadDraws(Draws):
+    """Generators of one thread's own, so that known steps can run beside a model in training."""
+
+    is_private = True
+
+    def __init__(self) -> None:
+        self.generator = torch.Generator()
+        self.streams = Streams()
+        self._kept: dict[object, Any] = {}
+
+    def seed(self, seed: int) -> None:
+        self.generator.manual_seed(seed)
+        self.streams.seed(seed)
+
+    def redirected(self) -> contextlib.AbstractContextManager[object]:
+        return _Redirect(self.generator)
+
+    def own(self, key: object, make: Callable[[], T]) -> T:
+        """This thread's own copy of something that two threads cannot share."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+
+class ProcessDraws(Draws):
+    """The global generators, and those of every library object in the process."""
+
+    def __init__(self, libraries: Sequence[KeepsGenerators]) -> None:
+        self._streams = Streams()
+        kinds = [kind for library in libraries for kind in library.generator_owners()]
+        owners = live_instances(kinds)
+        self._bindings = [
+            binding for library in libraries for binding in library.bind(owners, self._streams)
+        ]
+
+    def seed(self, seed: int) -> None:
+        # Torchvision draws from torch and from Python, so those two seeds can never change.
+        torch.default_generator.manual_seed(seed & _LOW_32)  # torch.manual_seed also seeds CUDA
+        random.seed(seed & _LOW_32)
+        np.random.seed(_derived(b"numpy", seed) & _LOW_32)
+        self._streams.seed(seed)
+
+    def bind_for_good(self, seed: int) -> None:
+        """For a worker of torch's ``DataLoader``, which seeds the global generators itself."""
+        for binding in self._bindings:
+            setattr(*binding)
+        self._streams.seed(seed)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator["ProcessDraws"]:
+        """Take over all the generators, and afterwards put them back as they were."""
+        python, numpy, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        theirs = [Binding(owner, name, getattr(owner, name)) for owner, name, _ in self._bindings]
+        try:
+            for binding in self._bindings:
+                setattr(*binding)
+            _borrowing.depth += 1
+            yield self
+        finally:
+            _borrowing.depth -= 1
+            for binding in theirs:
+                setattr(*binding)
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_rng_state(torch_state)
+
+
+class Randomness:
+    """The generators for one pass over the data. A spawned worker finds its own."""
+
+    def __init__(self, libraries: Sequence[KeepsGenerators]) -> None:
+        self._libraries = libraries
+        self._of_process: ProcessDraws | None = None
+        self._threads = threading.local()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Randomness, (self._libraries,)
+
+    def of_process(self) -> ProcessDraws:
+        """Call this before forking: a worker cannot search the objects that it inherits."""
+        if self._of_process is None:
+            self._of_process = ProcessDraws(self._libraries)
+        return self._of_process
+
+    def of_thread(self) -> ThreadDraws:
+        if not hasattr(self._threads, "draws"):
+            self._threads.draws = ThreadDraws()
+        return self._threads.draws
+
+
+class _Borrowing(threading.local):
+    depth = 0
+
+
+_borrowing = _Borrowing()
+_bound_worker: object = None
+
+
+def reseed_in_dataloader_worker(libraries: Sequence[KeepsGenerators]) -> None:
+    """Give the libraries' objects fresh generators, once in each worker of a plain ``DataLoader``.
+
+    They would otherwise start from the state that the worker inherited, in every epoch.
+    """
+    global _bound_worker
+    worker = torch.utils.data.get_worker_info()
+    if worker is not None and worker is not _bound_worker and not _borrowing.depth:
+        _bound_worker = worker
+        ProcessDraws(libraries).bind_for_good(worker.seed)
+
+
+class _Redirect(TorchFunctionMode):
+    """Sends this thread's torch draws to `generator`."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if func in _TORCH_DRAWS:
+            return func(*args, **{**(kwargs or {}), "generator": self._generator})
+        return func(*args, **(kwargs or {}))
+
+
+def _derived(label: bytes, seed: int) -> int:
+    digest = hashlib.blake2b(b"%s %d" % (label, seed), digest_size=16).digest()
+    return int.from_bytes(digest, "little")
+
+
+def _reseed(generator: Generator, label: bytes, seed: int) -> None:
+    number = _derived(label, seed)
+    if isinstance(generator, np.random.Generator):
+        # In place, since objects hold on to it. Any odd increment makes a full-length stream.
+        generator.bit_generator.state = {
+            "bit_generator": "PCG64",
+            "state": {"state": number, "inc": number >> 64 | 1},
+            "has_uint32": 0,
+            "uinteger": 0,
+        }
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed(number & _LOW_32)
+    else:
+        generator.seed(number)

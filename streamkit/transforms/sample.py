@@ -1,0 +1,182 @@
+"""A sample on its way through the steps, with the role of each of its values."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from streamkit.decode.pixels import Pixels, restored
+from streamkit.decode.roles import Role, role_by_type
+from streamkit.util.nesting import Path, is_nested, leaves, replaced, spelled
+
+Roles = Mapping[Path, Role]
+
+_HOW_TO_SAY = (
+    "Say what it is: sk.Field(..., role=...) for a file, or tv_tensors.Image, Mask or "
+    "BoundingBoxes for a value of your own"
+)
+
+
+class Frame(NamedTuple):
+    """The rest of a sample whose image was taken out: `rest` has None at `path`."""
+
+    rest: object
+    path: Path
+
+
+class Spatial(NamedTuple):
+    """An image, or a value that has to move with one. `guessed` if nothing stated its role."""
+
+    path: Path
+    data: object
+    role: Role
+    guessed: bool = False
+
+
+class Sample:
+    """`value` is what the next step acts on.
+
+    Attributes:
+        lone: Whether that is the image alone, or whatever steps have made of it.
+        frame: What to put a lone image back into.
+        doubts: What the user must be told if the transform moves pixels.
+    """
+
+    __slots__ = ("doubts", "frame", "lone", "roles", "value")
+
+    def __init__(
+        self, value: object, roles: Roles, lone: bool = False, frame: Frame | None = None
+    ) -> None:
+        self.value = value
+        self.roles = roles
+        self.lone = lone
+        self.frame = frame
+        self.doubts: list[str] = []
+
+    def whole(self) -> object:
+        """The sample as the user gets it."""
+        value = restored(self.value)
+        return value if self.frame is None else replaced(self.frame.rest, self.frame.path, value)
+
+    def isolate(self, image: Spatial) -> None:
+        """Let the steps that follow see only this value."""
+        if image.path:
+            self.frame = Frame(replaced(self.value, image.path, None), image.path)
+        self.value, self.lone = image.data, True
+
+    def rejoin(self) -> None:
+        """The inverse of `isolate`."""
+        self.value, self.lone, self.frame = self.whole(), False, None
+
+    def put(self, path: Path, data: object) -> None:
+        self.value = replaced(self.value, path, data)
+
+    def role_at(self, path: Path) -> Role | None:
+        """A role holds for all that lies within its field, and in each item of a list of crops."""
+        if path in self.roles:
+            return self.roles[path]
+        named = (self.roles.get((key,)) for key in path if isinstance(key, str))
+        return next((role for role in named if role is not None), None)
+
+    def candidates(self, names: Mapping[str, Role], skip: Collection[str] = ()) -> list[Spatial]:
+        """Every value that is spatial or may be. Those of no stated role have `Role.UNKNOWN`.
+
+        `names` are the roles that a library itself gives to fields of certain names.
+        """
+        return list(self._candidates(names, skip))
+
+    def spatial(self, names: Mapping[str, Role], skip: Collection[str] = ()) -> list[Spatial]:
+        """The images, masks and boxes. Roles are settled here once, and then kept."""
+        found = self.candidates(names, skip)
+        if any(value.role is Role.UNKNOWN for value in found):
+            found = self._settle(found)
+        if any(self.roles.get(value.path) is not value.role for value in found):
+            self.roles = {**self.roles, **{value.path: value.role for value in found}}
+        return [value for value in found if value.role is not Role.PLAIN]
+
+    def _candidates(self, names: Mapping[str, Role], skip: Collection[str]) -> Iterator[Spatial]:
+        for path, data in leaves(self.value):
+            if data is None or (path and path[0] in skip):
+                continue
+            role = role_by_type(data) or self.role_at(path)
+            if role is Role.BOXES:
+                yield Spatial(path, data, role)
+            elif role is not Role.PLAIN and _could_be_spatial(data):
+                if role not in (Role.IMAGE, Role.MASK):
+                    role = names.get(str(path[0]) if path else "", Role.UNKNOWN)
+                yield Spatial(path, data, role if _is_picture(data) else Role.UNKNOWN)
+
+    def _settle(self, found: list[Spatial]) -> list[Spatial]:
+        """Give every value the only role that it can well have, and note each doubt."""
+        image = next((value for value in found if value.role is Role.IMAGE), None)
+        if image is None:
+            pictures = [v for v in found if v.role is Role.UNKNOWN and _is_picture(v.data)]
+            image = min(pictures, key=_unlike_a_photograph, default=None)
+        settled = []
+        for value in found:
+            if value.role is not Role.UNKNOWN:
+                settled.append(value)
+            elif value is image:
+                settled.append(value._replace(role=Role.IMAGE, guessed=True))
+            elif image is not None and _lies_on(value.data, image.data):
+                settled.append(value._replace(role=Role.MASK, guessed=True))
+                self.doubts.append(
+                    f"The role of {spelled(value.path)} is not known. It has the height and width "
+                    f"of the image, {spelled(image.path)}, so it is moved with it. {_HOW_TO_SAY}."
+                )
+            else:
+                settled.append(value._replace(role=Role.PLAIN, guessed=True))
+                if self.role_at(value.path) is not Role.AUDIO:
+                    self.doubts.append(
+                        f"The role of {spelled(value.path)} is not known, so it stays as it is "
+                        f'while the image is transformed. {_HOW_TO_SAY}; role="plain" leaves it.'
+                    )
+        return settled
+
+
+def has_channels_last(array: np.ndarray, usual: bool) -> bool:
+    """Which end of an array of three axes has the channels. `usual` if its shape does not tell."""
+    first, middle, last = array.shape
+    if (first <= 4) != (last <= 4):
+        return last <= 4
+    if first > 4 and (first == middle) != (middle == last):
+        return bool(first == middle)
+    return usual
+
+
+def height_and_width(image: object) -> tuple[int, int]:
+    if isinstance(image, Image.Image):
+        return image.height, image.width
+    if isinstance(image, Pixels):
+        return image.array.shape[0], image.array.shape[1]
+    assert isinstance(image, np.ndarray | torch.Tensor)
+    if isinstance(image, np.ndarray) and image.ndim == 3 and has_channels_last(image, usual=True):
+        return image.shape[0], image.shape[1]
+    return image.shape[-2], image.shape[-1]
+
+
+def _is_picture(data: object) -> bool:
+    if isinstance(data, np.ndarray):
+        return data.ndim >= 2 and data.dtype.kind in "biuf"
+    return isinstance(data, Image.Image | Pixels) or (
+        isinstance(data, torch.Tensor) and data.ndim >= 2
+    )
+
+
+def _could_be_spatial(data: object) -> bool:
+    """A picture, or a table of numbers such as boxes or points. A vector never is."""
+    if isinstance(data, list | tuple) and data and is_nested(row := data[0]):
+        return bool(row) and not isinstance(row[0], str)
+    return _is_picture(data)
+
+
+def _unlike_a_photograph(value: Spatial) -> bool:
+    if isinstance(value.data, Image.Image):
+        return value.data.mode != "RGB"
+    return getattr(value.data, "ndim", 3) != 3
+
+
+def _lies_on(data: object, image: object) -> bool:
+    return _is_picture(data) and height_and_width(data) == height_and_width(image)

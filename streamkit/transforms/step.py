@@ -1,0 +1,99 @@
+"""What is known about one transform, and what an adapter for a library provides."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from streamkit.decode.pixels import Pixels, restored
+from streamkit.decode.roles import Role
+from streamkit.transforms.randomness import Binding, Draws, Streams
+from streamkit.transforms.sample import Sample
+from streamkit.transforms.tail import Tail
+
+# Whatever a user passes as a transform. Its arguments and attributes depend on its library.
+Transform = Any
+
+
+class BatchCrop(Protocol):
+    """A random crop whose numbers are drawn for a whole batch at once."""
+
+    def draw(self, seeds: np.ndarray) -> list[list[float]]: ...
+
+    def apply(self, pixels: Pixels, numbers: list[float]) -> Pixels | None:
+        """None for an image that it cannot take."""
+
+
+class Step:
+    """A callable about which nothing is known. Adapters subclass it to say more.
+
+    Attributes:
+        known: It is a library's own code, which draws only from what `Draws` provides.
+        random: True or False where that is known.
+        moves: It may move pixels, so that a mask would have to follow.
+        cacheable: It is deterministic and keeps 8-bit pixels.
+        lasting: What it makes stays valid in another process, so it may be kept on disk.
+        converts: It changes an image's type and none of its values.
+        batchable: `fold` can add it to a batch's tail.
+        has_generators: It keeps generators of its own.
+        takes: ``"image"`` if it can only take an image alone, ``"sample"`` if it must get the
+            whole sample, and ``"either"`` if both come to the same.
+        names: The roles that its library gives to fields of certain names.
+        own_fields: Other fields that its library takes by name.
+    """
+
+    known = False
+    random: bool | None = None
+    moves = False
+    cacheable = False
+    lasting = True
+    converts = False
+    batchable = False
+    has_generators = False
+    takes: Literal["image", "sample", "either"] = "sample"
+    names: Mapping[str, Role] = {}
+    own_fields: Collection[str] = ()
+
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
+        self.name: str = getattr(transform, "__name__", type(transform).__name__)
+
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        """Replace the sample's value with what the transform makes of it."""
+        sample.value = self.transform(restored(sample.value))
+
+    def receive(self, image: object, decoded_here: bool) -> object:
+        """An image that was taken out of a sample, as this library's own loader would give it."""
+        return image
+
+    def random_parts(self) -> list[str]:
+        """The names of what is known to be random in it."""
+        return [self.name] if self.random else []
+
+    def frozen(self) -> "Step":
+        """The same step, safe from later edits to the user's object."""
+        return self
+
+    def fold(self, tail: Tail) -> bool:
+        """Add this step to `tail`. False if it cannot be, for images as they are by then."""
+        return False
+
+    def batch_crop(self, before: Sequence["Step"], approximate: bool) -> BatchCrop | None:
+        """What stands for the steps `before` and this one, if anything does."""
+        return None
+
+
+class Adapter:
+    """Turns one library's transforms into steps."""
+
+    package: str
+
+    def steps(self, transform: Transform, expand: Callable[[Transform], list[Step]]) -> list[Step]:
+        """The steps that a transform of this library comes to. `expand` takes any other."""
+        raise NotImplementedError
+
+    def generator_owners(self) -> Sequence[type]:
+        return ()
+
+    def bind(self, owners: Sequence[object], streams: Streams) -> Iterable[Binding]:
+        return ()

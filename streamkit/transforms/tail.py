@@ -1,0 +1,157 @@
+"""The last steps of a transform, applied to a whole batch of 8-bit images at once."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+
+from streamkit.decode.pixels import Form
+from streamkit.util.threads import split_over_threads
+
+Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
+
+# Values converted at a time: few enough to stay in the processor's cache between passes, and enough
+# that threads seldom meet at the GIL.
+_CHUNK = 800_000
+# Images of this many values are converted one by one, which saves stacking them.
+_LARGE = 50_000
+
+
+class ImageStack(Protocol):
+    """Channels-first 8-bit images of one size, handed out a slice at a time."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
+class SeparateImages:
+    """Images of one shape and any strides, which are stacked only when a slice is asked for."""
+
+    def __init__(self, images: list[np.ndarray]) -> None:
+        self.images = images
+        self.shape = (len(images), *images[0].shape)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return np.array(self.images[rows], order="C")
+
+
+@dataclass
+class Tail:
+    """Flips, then with a `scale` a conversion to float: each channel times that, plus `shift`.
+
+    Steps fold themselves into it in order. `form` is how the images would be held by then.
+    """
+
+    form: Form
+    channels: int
+    flips: list[tuple[bool, float]] = field(default_factory=list)  # (is vertical, probability)
+    scale: np.ndarray | None = None
+    shift: np.ndarray | float = 0.0
+
+    def to_float(self, scale: float) -> None:
+        if self.scale is None:
+            self.scale = np.full(self.channels, scale)
+
+    def normalize(self, mean: object, std: object) -> bool:
+        """False if the images are not floats yet, or the numbers do not fit their channels."""
+        means, deviations = (
+            np.array(torch.as_tensor(v, device="cpu").tolist()) for v in (mean, std)
+        )
+        fits = all(v.ndim <= 1 and v.size in (1, self.channels) for v in (means, deviations))
+        if self.scale is None or not fits or not deviations.all():
+            return False
+        self.scale = self.scale / deviations
+        self.shift = (self.shift - means) / deviations
+        return True
+
+    @property
+    def gives_tensors(self) -> bool:
+        usual_floats = self.scale is None or torch.get_default_dtype() is torch.float32
+        return self.form in ("tensor", "image") and usual_floats
+
+    @cached_property
+    def factors(self) -> list[torch.Tensor]:
+        """What to multiply by and then what to add, as far as either is needed."""
+        if self.scale is None:
+            return []
+        needed = [self.scale, self.shift] if np.any(self.shift) else [self.scale]
+        each = (np.broadcast_to(values, self.channels).astype(np.float32) for values in needed)
+        return [torch.from_numpy(values.reshape(-1, 1, 1)) for values in each]
+
+    def choose_flips(self, draws: np.ndarray) -> np.ndarray:
+        """From one draw for each flip step: whether each image is mirrored, and upended."""
+        chosen = np.zeros((len(draws), 2), bool)
+        for column, (vertical, probability) in enumerate(self.flips):
+            chosen[:, int(vertical)] ^= draws[:, column] < probability
+        return chosen
+
+    def apply(
+        self, pixels: ImageStack, flips: np.ndarray | None, allocate: Allocate, threads: int = 1
+    ) -> np.ndarray:
+        count, *shape = pixels.shape
+        out = allocate(pixels.shape, np.float32 if self.factors else np.uint8)
+        step = max(1, _CHUNK // math.prod(shape))
+
+        def convert(chunks: range) -> None:
+            # NumPy copies planes that are smaller than its buffer, which takes half as long again.
+            before = np.setbufsize(1024)
+            try:
+                for rows in (slice(at * step, (at + 1) * step) for at in chunks):
+                    _fill(target := out[rows], pixels, rows, flips)
+                    for operation, factor in zip((np.multiply, np.add), self.factors, strict=False):
+                        operation(target, factor.numpy(), out=target)
+            finally:
+                np.setbufsize(before)
+
+        split_over_threads(convert, -(-count // step), threads)
+        return out
+
+    def on_tensor(
+        self,
+        pixels: torch.Tensor,
+        flips: torch.Tensor | None,
+        factors: Sequence[torch.Tensor],
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """`apply` in torch, with the same result. All arguments are on one device."""
+        if flips is not None:
+            for column in {int(vertical) for vertical, _ in self.flips}:
+                chosen = flips[:, column, None, None, None]
+                pixels = torch.where(chosen, pixels.flip(3 - column), pixels)
+        if not factors:
+            return pixels
+        out = pixels.float() if out is None else out.copy_(pixels)
+        for operation, factor in zip((out.mul_, out.add_), factors, strict=False):
+            operation(factor)
+        return out
+
+
+def _fill(target: np.ndarray, pixels: ImageStack, rows: slice, flips: np.ndarray | None) -> None:
+    flips = None if flips is None else flips[rows]
+    if not isinstance(pixels, SeparateImages) or target[0].size < _LARGE:
+        target[...] = flip(pixels[rows], flips)
+        return
+    for at, image in enumerate(pixels.images[rows]):
+        mirrored, upended = (False, False) if flips is None else flips[at]
+        target[at] = image[:, :: -1 if upended else 1, :: -1 if mirrored else 1]
+
+
+def flip(images: np.ndarray, flips: np.ndarray | None) -> np.ndarray:
+    """A copy with the chosen images mirrored (column 0 of `flips`) and upended (column 1)."""
+    if flips is None or not flips.any():
+        return images
+    images = images.copy()
+    if (mirrored := flips[:, 0]).any():
+        # Reversing words and swapping their bytes is three times as fast as reversing bytes.
+        word = math.gcd(images.shape[-1], 8)
+        images.view(f"<u{word}")[mirrored] = images[mirrored].view(f">u{word}")[..., ::-1]
+    if (upended := flips[:, 1]).any():
+        images[upended] = images[upended][:, :, ::-1]
+    return images

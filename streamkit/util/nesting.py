@@ -1,0 +1,58 @@
+"""Reading and replacing the values in nested dicts, tuples and lists."""
+
+import copy
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+
+# The keys and positions that lead to a value.
+Path = tuple[Hashable, ...]
+
+_SCALARS = (int, float, str, bytes, type(None))
+# An outermost sequence up to this long is a sample's fields, even if it starts with a number.
+_MOST_FIELDS = 16
+
+
+def is_nested(value: object) -> bool:
+    return isinstance(value, Mapping | tuple | list)
+
+
+def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
+    """Each innermost value, with its path. A list or table of numbers counts as one value."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from leaves(item, (*path, key))
+    elif isinstance(value, tuple | list) and _is_container(value, outermost=not path):
+        for position, item in enumerate(value):
+            yield from leaves(item, (*path, position))
+    else:
+        yield path, value
+
+
+def replaced(value: object, path: Path, new: object) -> object:
+    """A copy of the containers along `path`, with `new` at its end."""
+    if not path:
+        return new
+    key, rest = path[0], path[1:]
+    if isinstance(value, Mapping):
+        result = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
+        result[key] = replaced(value[key], rest, new)
+        return result
+    assert isinstance(value, tuple | list) and isinstance(key, int)
+    items = list(value)
+    items[key] = replaced(items[key], rest, new)
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+
+
+def spelled(path: Path) -> str:
+    """A path as a message names it: ``'mask'``, or ``sample[1]['boxes']``."""
+    if len(path) == 1 and isinstance(path[0], str):
+        return repr(path[0])
+    return "sample" + "".join(f"[{key!r}]" for key in path)
+
+
+def _is_container(items: Sequence[object], outermost: bool) -> bool:
+    if outermost and len(items) <= _MOST_FIELDS:
+        return True
+    first: object = items
+    while isinstance(first, tuple | list):
+        first = first[0] if first else None
+    return not isinstance(first, _SCALARS)

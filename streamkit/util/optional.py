@@ -1,0 +1,13 @@
+"""Importing the packages that only some users need."""
+
+import importlib
+from types import ModuleType
+
+from streamkit.errors import SourceError
+
+
+def require_package(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except (ImportError, OSError):
+        raise SourceError(f"These files need the {name} package. Run: pip install {name}") from None

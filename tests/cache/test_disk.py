@@ -1,0 +1,143 @@
+import errno
+import os
+import time
+
+import numpy as np
+import pytest
+import torch
+from torchvision import transforms as T
+
+import streamkit as sk
+from streamkit.cache import disk
+from streamkit.cli.commands import main
+from streamkit.util import files
+from tests.data import class_images, picture, write_zip
+from tests.kernels import run_script
+
+
+class Slow:
+    def __init__(self, count=10, size=10_000, seconds=0.003):
+        self.count, self.size, self.seconds = count, size, seconds
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return np.full(self.size, index + 1, np.uint8)
+
+
+def epoch(data):
+    """How many samples had to be made, after checking them all."""
+    before = data.stats.misses
+    assert [set(sample.tolist()) for sample in data] == [{i + 1} for i in range(len(data))]
+    return data.stats.misses - before
+
+
+@pytest.fixture(autouse=True)
+def no_ram():
+    sk.configure(memory=0)
+
+
+def test_only_what_is_dear_to_make_is_spilled():
+    dear = sk.CachedDataset(Slow())
+    assert (epoch(dear), epoch(dear)) == (10, 0)
+    cheap = sk.CachedDataset([np.ones(50_000_000, np.uint8)])
+    cheap[0], cheap[0]
+    assert cheap.stats.hits == 0 and 100_000 <= sk.usage().disk < 1e6
+
+
+def test_the_disk_budget_holds_and_lowering_it_frees_space():
+    sk.configure(disk=150_000)
+    data = sk.CachedDataset(Slow(30))
+    epoch(data)
+    assert 15 <= epoch(data) <= 17 and 130_000 < sk.usage().disk <= 150_000
+    sk.configure(disk=50_000)
+    assert 0 < sk.usage().disk <= 50_000 and epoch(data) >= 25
+    sk.configure(disk=0)
+    assert (epoch(data), sk.usage().disk) == (30, 0)
+
+
+def test_an_unused_store_makes_way_for_a_new_one():
+    sk.configure(disk=150_000)
+    epoch(sk.CachedDataset(Slow(), cache_key="old"))
+    new = sk.CachedDataset(Slow(), cache_key="new")
+    assert (epoch(new), epoch(new)) == (10, 0)
+    assert [file.label for file in disk.listing(disk.folder())] == ["new"]
+
+
+def test_what_survives_a_restart(tmp_path):
+    code = """
+        import json, sys, streamkit as sk
+        from torchvision import transforms as T
+        from tests.memory.test_disk import Slow
+        sk.configure(memory=0)
+        steps = T.Compose([T.Resize(8), T.ToTensor()])
+        sets = [sk.ImageDataset(path, steps) for path in sys.argv[1:]]
+        sets += [sk.CachedDataset(Slow(), cache_key="v1"), sk.CachedDataset(Slow())]
+        sums = [sum(float(sample[0].sum()) for sample in data) for data in sets]
+        print(json.dumps([[data.stats.misses for data in sets], sums]))
+    """
+    paths = [write_zip(tmp_path / name, class_images(6, size=(300, 300))) for name in "ab"]
+    misses, sums = run_script(code, *paths)
+    assert misses == [6, 6, 10, 10] and len(disk.listing(disk.folder())) == 3
+    write_zip(paths[1], class_images(6, size=(300, 600)))
+    misses, again = run_script(code, *paths)
+    assert misses == [0, 6, 0, 10] and again[0] == sums[0] and again[1] > 1.5 * sums[1]
+
+
+def test_other_steps_are_not_served_the_same_entries(tmp_path):
+    path = write_zip(tmp_path / "a.zip", class_images(2, size=(300, 300)))
+    for step in (T.Resize(8), T.Resize(8, 0), T.Resize(9)):
+        data = sk.ImageDataset(path, T.Compose([step, T.ToTensor()]))
+        assert (
+            torch.equal(data[0][0], data.transform(picture(0, (300, 300)))) and not data.stats.hits
+        )
+
+
+@pytest.mark.parametrize("damage", ["zeros", "cut", "table", "stub"])
+def test_a_damaged_store_is_never_served(damage):
+    epoch(sk.CachedDataset(Slow(), cache_key="k"))
+    (stored,) = disk.listing(disk.folder())
+    with open(stored.path, "r+b") as file:
+        if damage in ("cut", "stub"):
+            file.truncate(50_000 if damage == "cut" else 10)
+        else:
+            file.seek(30_000 if damage == "zeros" else 40)
+            file.write(bytes(5000) if damage == "zeros" else np.random.default_rng(0).bytes(100))
+    data = sk.CachedDataset(Slow(), cache_key="k")
+    assert epoch(data) > 0 and epoch(data) == 0
+
+
+def test_a_full_disk_costs_only_speed(monkeypatch):
+    def write_half(fd, data, offset):
+        os.pwrite(fd, data[: len(data) // 2], offset)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    data = sk.CachedDataset(Slow())
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "write_at", write_half)
+        assert (epoch(data), epoch(data)) == (10, 10)
+    assert (epoch(data), epoch(data)) == (10, 0)
+
+
+@pytest.mark.parametrize("exposed", ["file", "folder", "owner"])
+def test_nothing_is_unpickled_from_where_another_user_can_write(exposed, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    epoch(sk.CachedDataset(Slow(), cache_key="k"))
+    (stored,) = disk.listing(disk.folder())
+    if exposed == "owner":
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    else:
+        (stored.path if exposed == "file" else stored.path.parent).chmod(0o777)
+    assert epoch(sk.CachedDataset(Slow(), cache_key="k")) == 10
+
+
+def test_the_command_lists_and_clears_under_a_live_dataset(capsys, small_zip):
+    data = sk.CachedDataset(Slow(), cache_key="my scans")
+    epoch(data), sk.open(small_zip)
+    main(["cache"])
+    assert "KiB  my_scans" in (listed := capsys.readouterr().out) and "(index)" in listed
+    main(["cache", "clear"]), main(["cache"])
+    assert "0 B  in" in capsys.readouterr().out
+    assert (epoch(data), epoch(data)) == (10, 0)

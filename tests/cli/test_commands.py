@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+import streamkit as sk
+from streamkit.cli.commands import main
+from tests.data import class_images, images, npy, write_folder, write_zip
+
+PAIRS = images([f"{folder}/{i}.png" for folder in ("images", "masks") for i in range(3)])
+LAYOUTS = {
+    "classes": (class_images(6), 6),
+    "splits": (images([f"{s}/{c}/1.png" for s in ("train", "val") for c in "abc"]), 3),
+    "table": ({**images(["i/a.png", "i/b.png"]), "train.csv": b"id,label\nb,1\na,0\n"}, 2),
+    "pairs": (PAIRS, 3),
+    "shard": (
+        {f"{i}.{e}": v for i in "abcd" for e, v in (("x.npy", npy(np.ones(1))), ("cls", b"1"))},
+        4,
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_inspect_prints_a_line_that_loads_the_source(tmp_path, capsys, layout):
+    members, count = LAYOUTS[layout]
+    assert main(["inspect", str(write_zip(tmp_path / "it's.zip", members))]) == 0
+    out = capsys.readouterr().out
+    assert f"{len(members)} files" in out and "*." in out
+    assert len(eval(out.splitlines()[-1], {"sk": sk})) == count
+
+
+def test_check_lists_the_bad_files(tmp_path, capsys, small_zip):
+    assert main(["check", str(small_zip)]) == 0
+    path = write_zip(tmp_path / "a.zip", {**class_images(3), "x.jpg": b"", "y.npy": b"?"})
+    assert main(["check", str(path)]) == 1
+    *_, first, second, total = capsys.readouterr().out.splitlines()
+    assert "x.jpg" in first and "y.npy" in second and total == "2 of 5 files are bad."
+
+
+def test_pack(tmp_path):
+    main(["pack", str(write_folder(tmp_path / "d", PAIRS)), str(tmp_path / "d.zip")])
+    assert sk.open(tmp_path / "d.zip").names == sorted(PAIRS)

@@ -1,0 +1,51 @@
+import time
+
+import numpy as np
+import pytest
+import torch
+from torchvision import transforms as T
+from torchvision import tv_tensors
+
+import streamkit as sk
+from streamkit.util import progress
+from tests.data import images, write_zip
+
+
+def test_reprs_give_the_figures_and_escape_every_name(tmp_path, monkeypatch):
+    names = [f"<u>/{i}.png" for i in range(6)] + [f"dog/{i}.png" for i in range(2)]
+    path = write_zip(tmp_path / "<u>.zip", images(names))
+    sk.configure(memory=1200)
+    data = sk.ImageDataset(path, T.Resize((10, 10)))
+    monkeypatch.setattr("__main__.<u>", np.zeros(16 << 20, np.uint8), raising=False)
+    shown = {
+        "about 2.34 KiB; 50% fits in the budget of 1.17 KiB": data._repr_html_(),
+        "3 train, 3 val": next(sk.folds(data, 2))._repr_html_(),
+        "dog/": sk.open(path)._repr_html_(),
+        "16.0 MiB": sk.release()._repr_html_(),
+    }
+    for expected, html in shown.items():
+        assert expected in html and "&lt;u&gt;" in html and "<u>" not in html
+    assert "width:33.3%" in data._repr_html_() and data.stats.misses == 0
+
+
+def test_show_overlays_masks():
+    mask = torch.zeros(20, 20, dtype=torch.uint8)
+    mask[:, 10:] = 1
+    sample = {"image": torch.full((3, 20, 20), 100, dtype=torch.uint8), "m": tv_tensors.Mask(mask)}
+    sheet = sk.CachedDataset([sample]).show()
+    assert sheet.getpixel((30, 70)) == (100, 100, 100) and sheet.getpixel((130, 70)) == (
+        177,
+        80,
+        80,
+    )
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_bars_appear_after_a_second_and_can_be_turned_off(capsys, wanted):
+    sk.configure(progress=wanted)
+    with progress.bar("Working", 2) as bar:
+        bar.update()
+        assert not capsys.readouterr().err
+        time.sleep(1.1)
+        bar.update()
+    assert ("Working" in capsys.readouterr().err) == wanted

@@ -15,6 +15,7 @@ from benchmarks import report
 from benchmarks.contenders import LIMITS, OURS, PEERS
 from benchmarks.workloads import WORKLOADS, crops, photographs
 
+ROOT = Path(__file__).parents[1]
 SIZE, EXACT, PLAIN, QUARTER = OURS
 # Those that are compared most closely run next to each other, since a machine's speed drifts.
 _MAIN = ["FFCV raw", SIZE, EXACT, "ImageFolder", PLAIN]
@@ -28,14 +29,17 @@ ENTRIES = {
 }
 
 
-def measure(name, workload, archive):
-    """One contender's figures, from a process and a folder of its own. None if it failed."""
+def measure(name, workload, archive, tree=ROOT):
+    """One contender's figures, from a process and a folder of its own. None if it failed.
+
+    `tree` holds the streamkit to measure.
+    """
     with open(archive, "rb") as file:
         while file.read(1 << 24):  # everyone starts with the zip in the page cache
             pass
     with tempfile.TemporaryDirectory() as work:
         command = [sys.executable, "-m", "benchmarks.measure", name, workload, archive, "out.json"]
-        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tree), str(ROOT)])}
         done = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True)
         if (result := Path(work, "out.json")).exists():
             return json.loads(result.read_text())

@@ -67,3 +67,16 @@ def nifti(voxels, affine):
 
 def cache_of(dataset):
     return dataset.__streamkit_pipeline__().stage.cache
+
+
+class Made:
+    """A dataset of someone's own, whose sample `i` is ``make(i)``. Keywords become attributes."""
+
+    def __init__(self, count, make, **attributes):
+        vars(self).update(attributes, count=count, make=make)
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.make(index)

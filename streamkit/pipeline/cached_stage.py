@@ -57,10 +57,14 @@ class Origin:
         if policy.enabled and self.lasting:
             self.identity = f"{records.identity()} {policy.key!r} {prepare is None}"
         self.freeze_check: FreezeCheck | None = None
-        if policy.enabled and self.user_code:
+        if policy.enabled and self.user_code and (records.computes or prepare is not None):
             code = " or ".join(self.user_code)
             self.freeze_check = FreezeCheck(code, remedy or "transform=", self.tally, len(records))
             self.freeze_check.report(self.prepare.random_parts())
+
+    def find_generators(self) -> None:
+        if self.freeze_check is not None:
+            self.freeze_check.find_generators()
 
     def load(self, row: int, draws: Draws, decoded: object = None) -> Sample:
         """Read, decode and prepare one sample. `decoded` is its value if that is at hand."""
@@ -122,6 +126,7 @@ class CachedStage:
                 hits += 1
             else:
                 before_loading(position)
+                self.origin.find_generators()  # which is no part of what a sample costs
                 start = time.perf_counter()
                 try:
                     if position % _TOGETHER == 0:

@@ -126,8 +126,7 @@ class Pipeline:
     def ready_to_fork(self, randomness: Randomness) -> None:
         """Find the process's generators, which a forked worker could not."""
         randomness.of_process()
-        if self.origin.freeze_check:
-            self.origin.freeze_check.find_generators()
+        self.origin.find_generators()
 
     def fetch(self, indices: np.ndarray) -> list[Future[None]]:
         """Start fetching a later batch's files, if they are remote and it is not cached."""

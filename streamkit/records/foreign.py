@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Protocol, cast, runtime_checkable
 
 import numpy as np
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from streamkit.errors import LabelError
 from streamkit.records.records import Records
@@ -37,6 +37,7 @@ class ForeignRecords(Records[object]):
         self.dataset = dataset
         self.name = type(dataset).__name__
         self.user_code = [self.name]
+        self.computes = type(dataset) not in (list, tuple, range, TensorDataset)
         self._count = len(dataset)
 
     @cached_property

@@ -40,6 +40,7 @@ class Records(ABC, Generic[Raw]):
         file_columns: The fields that are files.
         user_code: Names of the user's own code that reading or decoding runs.
         lone_images: Whether each sample is one image and nothing else.
+        computes: False if samples are only looked up, so that they cannot be random.
         owns_values: False if samples may be the user's own objects, which must not be overwritten.
     """
 
@@ -48,6 +49,7 @@ class Records(ABC, Generic[Raw]):
     file_columns: Mapping[str, FileColumn] = {}
     user_code: Sequence[str] = ()
     lone_images = False
+    computes = True
     owns_values = True
 
     @property

@@ -45,7 +45,9 @@ class Plan:
         self.middle = rest[: len(rest) - len(self.tail)]
         # Frozen, so that editing a step cannot put other pixels under this plan's key.
         self.head = [step.frozen() for step in head]
-        self.key = repr([(step.name, settings_of(step.transform)) for step in head])
+        self.key = repr(
+            [(step.name, step.versions(), settings_of(step.transform)) for step in head]
+        )
         self.user_steps = [step for step in rest if not step.known]
         self.moves = any(step.moves for step in self.steps)
         self.crop: BatchCrop | None = None

@@ -1,5 +1,6 @@
 """What is known about one transform, and what an adapter for a library provides."""
 
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
@@ -53,6 +54,7 @@ class Step:
     takes: Literal["image", "sample", "either"] = "sample"
     names: Mapping[str, Role] = {}
     own_fields: Collection[str] = ()
+    relies_on: Sequence[str] = ("PIL", "torch")
 
     def __init__(self, transform: Transform) -> None:
         self.transform = transform
@@ -69,6 +71,11 @@ class Step:
     def random_parts(self) -> list[str]:
         """The names of what is known to be random in it."""
         return [self.name] if self.random else []
+
+    def versions(self) -> list[object]:
+        """Of the libraries that do its arithmetic, since a cache on disk outlives an upgrade."""
+        packages = type(self.transform).__module__.partition(".")[0], *self.relies_on
+        return [getattr(sys.modules.get(name), "__version__", None) for name in packages]
 
     def frozen(self) -> "Step":
         """The same step, safe from later edits to the user's object."""

@@ -70,7 +70,7 @@ def test_what_survives_a_restart(tmp_path):
     code = """
         import json, sys, streamkit as sk
         from torchvision import transforms as T
-        from tests.memory.test_disk import Slow
+        from tests.cache.test_disk import Slow
         sk.configure(memory=0)
         steps = T.Compose([T.Resize(8), T.ToTensor()])
         sets = [sk.ImageDataset(path, steps) for path in sys.argv[1:]]

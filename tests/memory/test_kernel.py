@@ -75,7 +75,7 @@ def test_a_leak_under_the_guard_ends_in_an_exception_and_the_kernel_lives(notebo
     grown = tmp_path / "grown"
     notebook.run(f"""
         def grow():
-            until(lambda: "run_code" not in str(traceback.extract_stack(main_frame())))
+            until(lambda: "run_cell" not in str(traceback.extract_stack(main_frame())))
             leak.append(big())
             pressure.look()
             open({str(grown)!r}, "w").close()

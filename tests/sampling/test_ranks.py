@@ -88,7 +88,7 @@ def test_any_number_of_ranks_share_the_rest_of_an_epoch(monkeypatch, seed):
     def run(shards, state=None):
         """Each rank's batches, with the state before each."""
         for rank in range(shards):
-            monkeypatch.setattr(ranks, "place", lambda rank=rank: ranks.Shard(rank, shards))
+            monkeypatch.setattr(ranks, "current_shard", lambda rank=rank: ranks.Shard(rank, shards))
             sampler = sk.Sampler(range(count), **options)
             states = [state or sampler.state_dict()]
             sampler.load_state_dict(states[0])

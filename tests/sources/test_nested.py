@@ -38,11 +38,8 @@ def test_nearby_takes_the_nearest(tmp_path):
     table = packed(tmp_path, "deflated", {"t.csv": b"zipped"})
     files = {"a/b/x": b"", "a/t.csv": b"near", "t.csv": b"far", "t.csv.zip": table}
     (tmp_path / "beside.csv").write_bytes(b"beside")
-    source = open_files(sk.open(write(tmp_path / "comp.zip", "stored", files))).under("a/b")
-    found = [
-        nested.nearby(open_files(source), name)[0]
-        for name in ("t.csv", "beside.csv", "t.csv.zip/t.csv")
-    ]
+    source = open_files(write(tmp_path / "comp.zip", "stored", files)).under("a/b")
+    found = [nested.nearby(source, name)[0] for name in ("t.csv", "beside.csv", "t.csv.zip/t.csv")]
     assert (
         found == [b"near", b"beside", b"zipped"]
         and nested.nearby(open_files(source), "absent.csv") is None

@@ -65,6 +65,7 @@ class AlbumentationsStep(Step):
     """One transform of the pipeline `whole`, or all of it where it cannot be taken apart."""
 
     has_generators = True
+    relies_on = ("cv2",)
 
     def __init__(self, transform: Transform, whole: Transform) -> None:
         super().__init__(transform)

@@ -1,0 +1,212 @@
+"""Roles: every value moves as what it is, or the user is told."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+import streamkit as sk
+from tests.data import encoded, nifti, npy, picture, write_zip
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The transform `ToTensor")
+
+PHOTO = np.array(picture(0, (16, 12)))
+MASK = PHOTO[..., 0] // 64
+BOXES = np.array([[1, 2, 5, 7], [0, 3, 9, 4]], np.float32)
+MIRRORED = [[11, 2, 15, 7], [7, 3, 16, 4]]
+FILES = {
+    "0.png": encoded(Image.fromarray(PHOTO)),
+    "0_seg.png": encoded(Image.fromarray(MASK)),
+    "0.mask.npy": npy(MASK),
+    "0.boxes.npy": npy(BOXES),
+    "0.boxes.json": json.dumps(BOXES.tolist()).encode(),
+    "0.first.npy": npy(PHOTO.transpose(2, 0, 1)),
+    "0.last.npy": npy(PHOTO),
+}
+LIBRARIES = ["v2", "albumentations", "monai"]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def make(fields, **options):
+        fields = {"x": sk.Field("{key}.png"), **fields}
+        folder = {n: d for n, d in FILES.items() if n != "0_seg.png" or "_seg" in str(fields)}
+        return sk.StreamDataset(write_zip(tmp_path / "a.zip", folder), fields, **options)
+
+    return make
+
+
+def mirror(library, keys=("x", "m")):
+    if library == "v2":
+        return v2.Compose([v2.RandomHorizontalFlip(1)])
+    if library == "monai":
+        return pytest.importorskip("monai.transforms").Flipd(keys, 1)
+    A = pytest.importorskip("albumentations")
+    return A.Compose([A.HorizontalFlip(p=1)])
+
+
+def unchanged(library):
+    if library == "monai":
+        return pytest.importorskip("monai.transforms").CenterSpatialCropd(("x", "m"), (12, 16))
+    if library == "v2":
+        return v2.Compose([v2.CenterCrop((12, 16)), v2.ToPureTensor()])
+    return pytest.importorskip("albumentations").Resize(12, 16)
+
+
+def pixels(value):
+    array = np.array(value.tolist()).squeeze()
+    return array.transpose(1, 2, 0) if len(array) == 3 else array
+
+
+def assert_mirrored(sample, image="x", mask="m"):
+    assert np.array_equal(pixels(sample[image]), PHOTO[:, ::-1])
+    assert np.array_equal(pixels(sample[mask]), MASK[:, ::-1])
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("prepared_by", [None, *LIBRARIES])
+@pytest.mark.parametrize(
+    "field",
+    [
+        sk.Field("{key}_seg.png", decode="mask"),
+        sk.Field("{key}_seg.png", role="mask"),
+        sk.Field("{key}.mask.npy", role="mask"),
+    ],
+)
+def test_a_mask_keeps_its_role_through_prepare_and_the_cache(load, field, prepared_by, library):
+    prepare = prepared_by and unchanged(prepared_by)
+    data = load({"m": field}, prepare=prepare, transform=mirror(library))
+    assert_mirrored(data[0])
+    assert_mirrored(data[0])
+    assert data.stats.hits == 1
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_mask_made_in_prepare_follows(load, library):
+    prepare = lambda sample: {**sample, "m": tv_tensors.Mask(MASK)}  # noqa: E731
+    data = load({}, prepare=prepare, transform=mirror(library))
+    assert_mirrored(data[0])
+    assert_mirrored(data[0])
+
+
+@pytest.mark.parametrize("library", ["v2", "albumentations"])
+@pytest.mark.parametrize("make", [np.array, torch.tensor, lambda mask: mask.astype(float)])
+def test_a_bare_array_on_the_images_grid_follows_and_is_named(load, library, make):
+    data = load({}, prepare=lambda s: {**s, "m": make(MASK)}, transform=mirror(library))
+    with pytest.warns(UserWarning, match="role of 'm' is not known.*moved with it.*role="):
+        assert_mirrored(data[0])
+    assert_mirrored(data[0])
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("pattern", ["{key}.boxes.npy", "{key}.boxes.json"])
+def test_what_is_left_behind_is_named_even_from_a_worker(load, library, pattern):
+    transform = mirror(library, "x")
+    data = load({"b": pattern}, transform=transform)
+    with pytest.warns(UserWarning, match="'b'.*stays as it is"):
+        (batch,) = sk.Loader(data, collate_fn=lambda samples: samples[0], num_workers=1)
+    assert np.array_equal(batch["b"], BOXES)
+    plain = load({"b": sk.Field(pattern, role="plain")}, transform=transform)
+    assert np.array_equal(plain[0]["b"], BOXES)
+
+
+@pytest.mark.parametrize("library", ["v2", "albumentations"])
+@pytest.mark.parametrize("pattern", ["{key}.boxes.npy", "{key}.boxes.json"])
+@pytest.mark.parametrize("name", ["b", "bboxes"])
+def test_boxes_move_as_boxes(load, library, pattern, name):
+    data = load({name: sk.Field(pattern, role="boxes")}, transform=mirror(library))
+    for _ in range(2):
+        np.testing.assert_allclose(data[0][name].tolist(), MIRRORED, atol=1e-4)
+
+
+def test_a_box_that_leaves_the_image_keeps_its_row_unless_the_pipeline_drops_labels_too(load):
+    A = pytest.importorskip("albumentations")
+    fields, crop = {"b": sk.Field("{key}.boxes.npy", role="boxes")}, [A.Crop(6, 0, 16, 12)]
+    kept = load(fields, transform=A.Compose(crop))[0]["b"]
+    np.testing.assert_allclose(kept, [[0, 0, 0, 0], [0, 3, 3, 4]], atol=1e-4)
+    for notation in ("pascal_voc", "coco", "yolo"):
+        transform = A.Compose(crop, A.BboxParams(notation, ["names"]))
+        sample = load(fields, prepare=lambda s: {**s, "names": ["p", "q"]}, transform=transform)[0]
+        np.testing.assert_allclose(sample["b"], [[0, 3, 3, 4]], atol=1e-4)
+        assert list(sample["names"]) == ["q"]
+
+
+@pytest.mark.parametrize("library", ["v2", "albumentations"])
+def test_typed_boxes_keep_their_format(library):
+    boxes = tv_tensors.BoundingBoxes([[1.0, 2, 4, 5]], format="XYWH", canvas_size=(12, 16))
+    target = {"boxes": boxes, "labels": torch.tensor([3, 1])}
+    _, moved = sk.CachedDataset([(Image.fromarray(PHOTO), target)], mirror(library))[0]
+    assert moved["boxes"].round().tolist() == [[11, 2, 4, 5]] and moved["labels"].tolist() == [3, 1]
+    assert moved["boxes"].format == boxes.format
+
+
+@pytest.mark.parametrize("library", ["v2", "albumentations"])
+@pytest.mark.parametrize("pattern", ["{key}.first.npy", "{key}.last.npy"])
+def test_a_lone_array_is_the_image_and_vectors_stay(load, library, pattern):
+    prepare = lambda sample: {"row": torch.arange(16.0), **sample}  # noqa: E731
+    data = load({"x": pattern}, target=lambda key: [1.0, 0, 0], prepare=prepare)
+    sample = data.with_transform(mirror(library))[0]
+    assert np.array_equal(pixels(sample["x"]), PHOTO[:, ::-1])
+    assert sample["target"].tolist() == [1, 0, 0] and sample["row"].tolist() == list(range(16))
+
+
+@pytest.mark.parametrize("loader", [lambda data: [data[0]], lambda data: sk.Loader(data)])
+def test_to_tensor_gives_floats_for_the_image_alone(load, loader):
+    steps = v2.Compose([v2.ToTensor(), v2.Normalize([0.5], [0.5]), v2.RandomHorizontalFlip(1)])
+    for transform in (steps, v2.Compose(steps.transforms[::-1][:1] + steps.transforms[:2])):
+        (sample,) = loader(load({"m": sk.Field("{key}_seg.png", "mask")}, transform=transform))
+        np.testing.assert_allclose(pixels(sample["x"]), PHOTO[:, ::-1] / 127.5 - 1, atol=1e-5)
+        assert np.array_equal(pixels(sample["m"]), MASK[:, ::-1])
+
+
+def test_a_mask_never_blends_and_colour_steps_leave_it_alone(load):
+    steps = [v2.ToImage(), v2.Resize((30, 40)), v2.ToDtype(torch.float32, True), v2.RandomInvert(1)]
+    data = load({"m": sk.Field("{key}.mask.npy", role="mask")}, transform=v2.Compose(steps))
+    assert torch.equal(data[0]["m"], v2.Resize((30, 40))(tv_tensors.Mask(MASK)))
+
+
+def test_v1_refuses_to_leave_a_mask_behind(load):
+    with pytest.raises(TypeError, match="RandomCrop.*'x', 'm'.*v2"):
+        load({"m": sk.Field("{key}_seg.png", "mask")}, transform=v1.RandomCrop(4))
+    with pytest.raises(TypeError, match=r"sample\[0\], sample\[1\].*v2"):
+        sk.CachedDataset([(Image.fromarray(PHOTO), MASK)], v1.RandomHorizontalFlip())[0]
+
+
+def test_albumentations_still_checks_that_sizes_agree():
+    data = sk.CachedDataset([{"image": PHOTO, "mask": MASK[:6]}], mirror("albumentations"))
+    with pytest.raises(ValueError, match="differ in height and width"):
+        data[0]
+
+
+def test_monai_says_which_mask_its_keys_leave_out(load):
+    M = pytest.importorskip("monai.transforms")
+    fields = {"m": sk.Field("{key}_seg.png", "mask")}
+    apart = [M.Resized("x", (6, 8)), M.Resized("m", (6, 8), mode="nearest")]
+    assert load(fields, transform=M.Compose(apart))[0]["m"].shape == (1, 6, 8)
+    with pytest.warns(UserWarning, match="RandFlipd does not have 'm'"):
+        load(fields, transform=M.Compose([*apart, M.RandFlipd("x")]))[0]
+
+
+@pytest.mark.parametrize("dtype", ["int16", "uint8", "uint16", "float64"])
+@pytest.mark.parametrize("suffix", ["nii", "npy"])
+def test_monai_gets_what_its_own_loader_gives(tmp_path, dtype, suffix):
+    M = pytest.importorskip("monai.transforms")
+    volume = np.arange(120, dtype=dtype).reshape(4, 5, 6)
+    file = tmp_path / f"0.{suffix}"
+    file.write_bytes(nifti(volume, np.diag([2.0, 1, 1, 1])) if suffix == "nii" else npy(volume))
+    steps = M.Compose([M.ShiftIntensityd("v", 200.5), M.RandFlipd("v", 1, 1)])
+    expected = steps(M.LoadImaged("v", ensure_channel_first=suffix == "nii")({"v": file}))["v"]
+    data = sk.StreamDataset(tmp_path, {"v": f"{{key}}.{suffix}"}, transform=steps)
+    for _ in range(2):
+        assert data[0]["v"].dtype == expected.dtype and data[0]["v"].tolist() == expected.tolist()
+    assert data.stats.misses == 1
+
+
+def test_a_role_must_be_known():
+    with pytest.raises(ValueError, match="role='label'.*mask, boxes"):
+        sk.Field("{key}.npy", role="label")

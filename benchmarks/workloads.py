@@ -11,6 +11,17 @@ from PIL import Image
 
 BATCH = 64
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Widths and heights, with how common each is.
+SIZES = {
+    (500, 375): 40,
+    (500, 333): 25,
+    (375, 500): 10,
+    (333, 500): 7,
+    (400, 300): 5,
+    (320, 240): 4,
+    (640, 480): 6,
+    (1024, 768): 3,
+}
 
 
 class Workload(NamedTuple):
@@ -57,7 +68,7 @@ def photographs(folder=None):
     return [Image.open(path).convert("RGB") for path in paths]
 
 
-def crops(photos, count, size, path, across=1, classes=10):
+def crops(photos, count, size, path, across=1, classes=10, prefix=""):
     """Write a zip of `count` random crops, each covering most of a photograph.
 
     An enlarged crop is smooth, and quick to read. A mosaic, `across` crops wide, is neither.
@@ -73,7 +84,22 @@ def crops(photos, count, size, path, across=1, classes=10):
                     _crop(photo, tile, rng), (at % across * tile[0], at // across * tile[1])
                 )
             image.save(file := io.BytesIO(), "JPEG", quality=90)
-            archive.writestr(f"class{index % classes}/{index:06}.jpg", file.getvalue())
+            archive.writestr(f"{prefix}class{index % classes}/{index:06}.jpg", file.getvalue())
+    return path
+
+
+def mixed_sizes(photos, count, path):
+    """Write a zip of `count` crops in ImageNet's usual sizes, with masks of their bright parts."""
+    rng = random.Random(0)
+    with zipfile.ZipFile(path, "w") as archive:
+        for index in range(count):
+            (size,) = rng.choices(list(SIZES), list(SIZES.values()))
+            image = _crop(photos[index % len(photos)], size, rng)
+            image.save(file := io.BytesIO(), "JPEG", quality=90)
+            archive.writestr(f"images/class{index % 10}/{index:06}.jpg", file.getvalue())
+            regions = image.convert("L").reduce(8).resize(size, Image.Resampling.BILINEAR)
+            regions.point(lambda level: level // 86).save(file := io.BytesIO(), "PNG", icc_profile=None)
+            archive.writestr(f"masks/{index:06}.png", file.getvalue())
     return path
 
 

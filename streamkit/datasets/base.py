@@ -71,11 +71,11 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
             return [self[index] for index in indices]
         pipeline, positions = self.__streamkit_pipeline__(), self._positions(indices)
         # With draws elsewhere too, only running as written keeps them in torchvision's order.
-        only_tail = not (pipeline.plan.middle or pipeline.user_code())
+        only_tail = pipeline.plan.is_only_tail and not pipeline.user_code()
         if len(positions) and pipeline.labels and only_tail:
             batch = pipeline.run(positions).batch()
             if isinstance(batch, PixelBatch):
-                return pairs_of(batch)
+                return list(pairs_of(batch))
             if batch:
                 return list(batch.values())
         return self._some_samples(positions)

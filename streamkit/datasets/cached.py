@@ -32,6 +32,7 @@ class CachedDataset(BaseDataset):
         cache: False for no cache, or a cap on its RAM such as ``"500MB"``.
         on_error: ``"skip"`` passes over samples for which `dataset` raises `SampleError`.
         max_skipped: How many may be skipped. Default: 1% of the samples, and at least 100.
+        fast: Allow other pixel arithmetic, such as OpenCV's, with the same random choices.
 
     Example::
 
@@ -47,6 +48,7 @@ class CachedDataset(BaseDataset):
         cache: bool | Size = True,
         on_error: str = "raise",
         max_skipped: int | None = None,
+        fast: bool = False,
     ) -> None:
         require_map_style(dataset, "sk.CachedDataset")
         self._dataset = dataset
@@ -60,7 +62,7 @@ class CachedDataset(BaseDataset):
             origin,
             FaultPolicy(records, origin.tally, on_error, max_skipped),
             transform,
-            PlanOptions(caches_head=cache_key is None),
+            PlanOptions(caches_head=cache_key is None, fast=fast),
         )
         super().__init__(pipeline, transform)
 

@@ -57,6 +57,7 @@ class CelebA(ImageDataset):
         cache: bool | Size = True,
         on_error: str = "raise",
         max_skipped: int | None = None,
+        fast: bool = False,
     ) -> None:
         self.root = os.path.expanduser(root)
         self.split = split
@@ -79,7 +80,7 @@ class CelebA(ImageDataset):
             origin,
             FaultPolicy(records, origin.tally, on_error, max_skipped),
             transform,
-            PlanOptions(draws_by_batch=True, approximate=bool(size)),
+            PlanOptions(draws_by_batch=True, approximate=bool(size), fast=fast),
             Labels(_AnnotationTargets(files, kinds), target_transform),
         )
         BaseDataset.__init__(self, pipeline, transform)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from PIL import Image
-from torchvision.transforms import PILToTensor
+from torchvision.transforms.v2 import PILToTensor
 
 from streamkit.datasets.base import BaseDataset, cache_policy
 from streamkit.decode.image import Colour, ImageOptions
@@ -44,6 +44,11 @@ class ImageDataset(BaseDataset):
         cache: False for no cache, or a cap on its RAM such as ``"500MB"``.
         on_error: ``"skip"`` passes over files that cannot be decoded.
         max_skipped: How many may be skipped. Default: 1% of the samples, and at least 100.
+        fast: Allow other pixel arithmetic, such as OpenCV's, with the same random choices.
+        prepare: Your own deterministic function of the image. Its result is cached, and is what
+            `transform` gets.
+        cache_key: Keep what `prepare` gives on disk, under this name, across restarts. Change it
+            whenever `prepare` changes.
 
     Example::
 
@@ -69,6 +74,9 @@ class ImageDataset(BaseDataset):
         cache: bool | Size = True,
         on_error: str = "raise",
         max_skipped: int | None = None,
+        fast: bool = False,
+        prepare: Transform = None,
+        cache_key: str | None = None,
     ) -> None:
         if keep_depth and (size or background is not None):
             raise ValueError("size= and background= work on 8 bits, so not with keep_depth=True.")
@@ -78,13 +86,15 @@ class ImageDataset(BaseDataset):
             files, labels, key=key, target=target, classes=classes, drop=drop_unmatched
         )
         options = ImageOptions(size, bool(exif), bool(keep_depth), background)
-        origin = Origin(ImageRecords(files, members, catalog, options), cache_policy(cache))
+        origin = Origin(
+            ImageRecords(files, members, catalog, options), cache_policy(cache, cache_key), prepare
+        )
         self._default_transform: Transform = None if keep_depth else PILToTensor()
         pipeline = Pipeline(
             origin,
             FaultPolicy(origin.records, origin.tally, on_error, max_skipped),
             self._or_default(transform),
-            PlanOptions(draws_by_batch=not keep_depth, approximate=bool(size)),
+            PlanOptions(draws_by_batch=not keep_depth, approximate=bool(size), fast=fast),
             Labels(ArrayTargets(catalog.targets), target_transform),
         )
         super().__init__(pipeline, transform)

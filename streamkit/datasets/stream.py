@@ -40,6 +40,7 @@ class StreamDataset(BaseDataset):
         cache: False for no cache, or a cap on its RAM such as ``"500MB"``.
         on_error: ``"skip"`` passes over samples with a file that cannot be decoded.
         max_skipped: How many may be skipped. Default: 1% of the samples, and at least 100.
+        fast: Allow other pixel arithmetic, such as OpenCV's, with the same random choices.
 
     Example::
 
@@ -65,6 +66,7 @@ class StreamDataset(BaseDataset):
         cache: bool | Size = True,
         on_error: str = "raise",
         max_skipped: int | None = None,
+        fast: bool = False,
     ) -> None:
         if not isinstance(fields, Mapping) or not fields or "key" in fields:
             raise ValueError(
@@ -96,6 +98,6 @@ class StreamDataset(BaseDataset):
             FaultPolicy(records, origin.tally, on_error, max_skipped),
             transform,
             # With either of these the user has said what is cached, for views with any transform.
-            PlanOptions(caches_head=prepare is None and cache_key is None),
+            PlanOptions(caches_head=prepare is None and cache_key is None, fast=fast),
         )
         super().__init__(pipeline, transform)

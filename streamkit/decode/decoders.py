@@ -81,7 +81,7 @@ def _image(file: Encoded) -> torch.Tensor:
         planes = image.decode_deep(file.data, file.name, options)
     else:
         planes = to_planes(image.decode_image(file.data, file.name, options))
-    return tv_tensors.Image(torch.from_numpy(planes if planes.flags.writeable else planes.copy()))
+    return tv_tensors.Image(torch.from_numpy(planes))
 
 
 def _mask(file: Encoded) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Images from bytes. The format is taken from the content, never from the name."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from PIL import Image
 
 from streamkit.decode import depth, jpeg
 from streamkit.decode.opening import blaming, check_pixels, open_image
-from streamkit.decode.pixels import from_planes, to_planes
+from streamkit.decode.pixels import Pixels, Reduction, from_planes, to_planes
 from streamkit.decode.resize import central_squares
 from streamkit.errors import LabelError
 from streamkit.memory.pressure import require
@@ -41,6 +41,8 @@ _MIRRORED: dict[Image.Transpose | None, tuple[bool, bool]] = {
     turn: (tag in (3, 4, 6, 7), tag in (2, 3, 7, 8)) for tag, turn in _TURNS.items()
 }
 
+# From a height and a width, how many times more pixels across an image has than will be used.
+SpareResolution = Callable[[int, int], float]
 Colour = str | tuple[int, ...]
 # New numbers for a mask's stored numbers, or for its colours.
 MaskMapping = Mapping[int, int] | Mapping[tuple[int, ...], int]
@@ -67,6 +69,35 @@ def decode_image(data: bytes, name: str, options: ImageOptions) -> Image.Image:
         image = open_image(io.BytesIO(data), name)
         turn = _load(image, name, options.exif)
         return _turned(_to_rgb(image, options.background), turn)
+
+
+def decode_pixels(data: bytes, name: str, options: ImageOptions, spare: SpareResolution) -> Pixels:
+    """`decode_image` as an array. A JPEG is decoded as much smaller as `spare` allows."""
+    if size := jpeg.plain_size(data, options.exif):
+        shrink = shrink_for(spare, *size[::-1])
+        _make_room(size, shrink, name)
+        if (padded := jpeg.decode_reduced([data], size, shrink, fast=False)) is not None:
+            reduction = Reduction(size[1], size[0], shrink) if shrink > 1 else None
+            return Pixels(padded[0, ..., :3], "pil", reduction)
+    with blaming(name, "an image"):
+        image = open_image(io.BytesIO(data), name)
+        sideways = options.exif and image.format in ("JPEG", "MPO") and _orientation(image) > 4
+        height, width = image.size if sideways else image.size[::-1]
+        shrink = shrink_for(spare, height, width)
+        stored_width = image.width
+        drafted = image.draft(None, (image.width // shrink, image.height // shrink))
+        turn = _load(image, name, options.exif)
+        pixels = Pixels.of(_turned(_to_rgb(image, options.background), turn))
+    assert pixels is not None
+    if drafted and (shrink := round(stored_width / drafted[1][2])) > 1:
+        pixels.reduction = Reduction(height, width, shrink)
+    return pixels
+
+
+def shrink_for(spare: SpareResolution, height: int, width: int) -> int:
+    """How many times smaller libjpeg may decode an image."""
+    most = min(spare(height, width), height, width)
+    return next(shrink for shrink in (8, 4, 2, 1) if shrink <= most or shrink == 1)
 
 
 def decode_square(data: bytes, name: str, options: ImageOptions) -> np.ndarray:

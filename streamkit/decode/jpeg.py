@@ -47,14 +47,16 @@ def decode_plain(data: bytes, size: tuple[int, int]) -> Image.Image | None:
     return image if _decode_into(image, data, 1, fast=False) else None
 
 
-def decode_reduced(files: Sequence[bytes], size: tuple[int, int], shrink: int) -> np.ndarray | None:
+def decode_reduced(
+    files: Sequence[bytes], size: tuple[int, int], shrink: int, fast: bool = True
+) -> np.ndarray | None:
     """Files of one `size` at 1/`shrink` of it, straight into an array of RGB and a spare byte."""
     width, height = -(-size[0] // shrink), -(-size[1] // shrink)
     batch = np.empty((len(files), height, width, 4), np.uint8)
     for data, pixels in zip(files, batch, strict=True):
         image = Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
         # Had Pillow made a copy to write to, the image would no longer be marked read-only.
-        if not (_decode_into(image, data, shrink, fast=True) and image.readonly):
+        if not (_decode_into(image, data, shrink, fast) and image.readonly):
             return None
     return batch
 

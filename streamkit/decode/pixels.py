@@ -1,7 +1,7 @@
 """An 8-bit image as an array, which stands for it in the form that a transform expects."""
 
 import sys
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -14,22 +14,39 @@ AnyImage: TypeAlias = Image.Image | torch.Tensor | np.ndarray
 _MOST_CHANNELS = 4
 
 
+class Reduction(NamedTuple):
+    """The true size of an image that is held `factor` times smaller. 0 is for a part of one."""
+
+    height: int
+    width: int
+    factor: float
+
+
 class Pixels:
-    """`array` is height by width by channels, with any strides. Nothing ever writes to it."""
+    """`array` is height by width by channels, with any strides. Nothing ever writes to it.
 
-    __slots__ = ("array", "form")
+    With a `reduction`, it is good only for cropping and then resizing.
+    """
 
-    def __init__(self, array: np.ndarray, form: Form) -> None:
+    __slots__ = ("array", "form", "reduction")
+
+    def __init__(self, array: np.ndarray, form: Form, reduction: Reduction | None = None) -> None:
         self.array = array
         self.form = form
+        self.reduction = reduction
 
     @classmethod
-    def of(cls, image: object) -> "Pixels | None":
-        """None for anything that `restore` could not give back as it was."""
+    def of(cls, image: object, planar: bool = False) -> "Pixels | None":
+        """None for anything that `restore` could not give back as it was.
+
+        `planar` is the layout to choose if the pixels have to be copied anyway.
+        """
         if isinstance(image, Pixels):
             return image
         if isinstance(image, Image.Image):
-            return cls(interleaved_from(image), "pil") if image.mode in ("RGB", "L") else None
+            if image.mode not in ("RGB", "L"):
+                return None
+            return cls(to_planes(image).transpose(1, 2, 0) if planar else _unpacked(image), "pil")
         form: Form
         if type(image) is np.ndarray and image.dtype == np.uint8 and image.ndim == 3:
             array, form = image, "array"
@@ -44,6 +61,12 @@ class Pixels:
         return cls(planes.transpose(1, 2, 0), form)
 
     @property
+    def size(self) -> tuple[int, int]:
+        """The height and width of the image that it stands for."""
+        height, width = self.array.shape[:2] if self.reduction is None else self.reduction[:2]
+        return height, width
+
+    @property
     def planes(self) -> np.ndarray:
         """A view with the channels first."""
         return self.array.transpose(2, 0, 1)
@@ -53,19 +76,45 @@ class Pixels:
         """Whether each channel lies together in memory."""
         return abs(self.array.strides[2]) > abs(self.array.strides[1])
 
+    def cropped(self, top: int, left: int, height: int, width: int) -> "Pixels":
+        if self.reduction is None:
+            return Pixels(self.array[top : top + height, left : left + width], self.form)
+        factor = self.reduction.factor
+        rows = slice(round(top / factor), round((top + height) / factor))
+        columns = slice(round(left / factor), round((left + width) / factor))
+        return Pixels(self.array[rows, columns], self.form, Reduction(height, width, 0))
+
     def interleaved(self) -> np.ndarray:
         """A contiguous array with the channels last, which may be this one's own."""
+        array = self.array
+        if (padded := self.padded()) is not None:
+            if (cv2 := sys.modules.get("cv2")) is not None:  # five times as fast as Pillow
+                return cv2.cvtColor(padded, cv2.COLOR_RGBA2RGB)
+            return _unpacked(_mapped(padded))
         if not self.is_planar:
-            return np.ascontiguousarray(self.array)
-        result = np.empty(self.array.shape, np.uint8)
+            return np.ascontiguousarray(array)
+        result = np.empty(array.shape, np.uint8)
         for channel, plane in enumerate(self.planes):  # four times as fast as one assignment
             result[..., channel] = plane
         return result
+
+    def padded(self) -> np.ndarray | None:
+        """The pixels with their fourth byte, if they lie as the JPEG decoder writes them."""
+        array, whole = self.array, self.array.base
+        if not isinstance(whole, np.ndarray) or whole.shape[-1] != 4 or array.shape[2] != 3:
+            return None
+        if array.strides[1:] != (4, 1) or whole.size != array.size // 3 * 4:
+            return None
+        return (
+            whole.reshape(*array.shape[:2], 4) if array.ctypes.data == whole.ctypes.data else None
+        )
 
     def restore(self) -> AnyImage:
         """The image in its form, in memory that a transform may overwrite."""
         if self.form == "pil":
             return self.to_pillow()
+        if self.reduction is not None:
+            return Pixels(_unpacked(self.to_pillow()), self.form).restore()
         if self.form == "array":
             array = self.interleaved()
             return array.copy() if np.may_share_memory(array, self.array) else array
@@ -79,28 +128,39 @@ class Pixels:
     def to_pillow(self) -> Image.Image:
         height, width, channels = self.array.shape
         if self.is_planar or channels == 1:
-            return from_planes(np.ascontiguousarray(self.planes))
-        return Image.frombytes("RGB", (width, height), self.interleaved().data)
+            image = from_planes(np.ascontiguousarray(self.planes))
+        elif (padded := self.padded()) is not None:
+            image = _mapped(padded).convert("RGB")
+        else:
+            image = Image.frombytes("RGB", (width, height), self.interleaved().data)
+        return image if self.reduction is None else image.resize(self.size[::-1])
 
 
 def restored(value: object) -> object:
     return value.restore() if isinstance(value, Pixels) else value
 
 
-def interleaved_from(image: Image.Image) -> np.ndarray:
-    """An RGB or grey image as a read-only array with the channels last."""
-    return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
-
-
 def to_planes(image: Image.Image) -> np.ndarray:
     """An RGB or grey image as a channels-first array."""
-    return np.ascontiguousarray(interleaved_from(image).transpose(2, 0, 1))
+    bands = image.getbands()
+    planes = bytearray().join([image.tobytes("raw", band) for band in bands])
+    return np.frombuffer(planes, np.uint8).reshape(len(bands), image.height, image.width)
 
 
 def from_planes(planes: np.ndarray) -> Image.Image:
     """The inverse of `to_planes`. The image has its own memory."""
     bands = [Image.frombuffer("L", plane.shape[::-1], plane, "raw", "L", 0, 1) for plane in planes]
     return Image.merge("RGB", bands) if len(bands) == 3 else bands[0].copy()
+
+
+def _unpacked(image: Image.Image) -> np.ndarray:
+    """A read-only array with the channels last."""
+    data = image.tobytes("raw", "L" if image.mode == "L" else "RGB")
+    return np.frombuffer(data, np.uint8).reshape(image.height, image.width, -1)
+
+
+def _mapped(padded: np.ndarray) -> Image.Image:
+    return Image.frombuffer("RGBX", padded.shape[1::-1], padded, "raw", "RGBX", 0, 1)
 
 
 def _tensor_form(tensor: torch.Tensor) -> Form | None:

@@ -35,9 +35,17 @@ class BatchMaker:
         self._never_empty = never_empty
         self._user_collates = getattr(collate_fn, "func", collate_fn) not in (None, pad_collate)
         self._randomness = Randomness(ADAPTERS)
+        self._may_load = True
 
-    def has_user_code(self) -> bool:
-        return bool(self.pipeline.user_code()) or self._user_collates
+    def plan_for(self, indices: np.ndarray, trust_the_cache: bool) -> bool:
+        """Get ready to make these samples. Says whether that will run any of the user's code."""
+        self._may_load = not (
+            trust_the_cache and self.pipeline.origin.user_code and self.pipeline.is_cached(indices)
+        )
+        code = self.pipeline.user_code() if self._may_load else self.pipeline.user_steps()
+        if code or self._user_collates:
+            self._may_load = True
+        return bool(code) or self._user_collates
 
     def needs_only_tail(self, indices: np.ndarray) -> bool:
         return self._collate_fn is None and self.pipeline.needs_only_tail(indices)
@@ -54,7 +62,9 @@ class BatchMaker:
         return self._make(BatchRequest(np.array([stand_in]), request.seeds[:1]))
 
     def _make(self, request: BatchRequest) -> MadeBatch:
-        run = self.pipeline.run(request.indices, Seeds(request.seeds, self._randomness))
+        run = self.pipeline.run(
+            request.indices, Seeds(request.seeds, self._randomness, self._may_load)
+        )
         made = run.batch(request.threads) if self._collate_fn is None else run.samples()
         if not isinstance(made, PixelBatch):
             return self._collated(made, request)

@@ -16,7 +16,7 @@ from streamkit.loading.devices import DeviceMover
 from streamkit.loading.prefetch import Prefetcher, ReadyBatch
 from streamkit.loading.workers import Context, Worker, pickled
 from streamkit.memory.variables import measure
-from streamkit.pipeline.batching import PixelBatch
+from streamkit.pipeline.batching import NotCached, PixelBatch
 from streamkit.pipeline.pipeline import Weight
 from streamkit.sampling.schedule import BatchRequest, EpochPlan
 from streamkit.transforms.tail import flip
@@ -46,10 +46,10 @@ class Engine:
         self._context = context
         self._allowance = allowance
         self._mover = mover
-        self._user_code = maker.has_user_code()
-        if self._user_code and multiprocessing.current_process().daemon:
-            workers = 0  # a daemon may not have children
-        self._count = min(workers, len(plan)) if self._user_code else workers
+        self._most_workers = workers
+        self._count = 0
+        self._user_code = False
+        self._trusts_the_cache = True
         self._quick = False
         self._taken = 0
         self._prefetcher: Prefetcher | None = None
@@ -70,13 +70,12 @@ class Engine:
             request = self._plan[self._taken]
             if self._quick and not self._maker.needs_only_tail(request.indices):
                 self._stop()  # the cache has shrunk, so there is work for threads again
-            if not self._started:
-                self._start()
-            if self._prefetcher is None:
-                ready = self._finish(self._maker, request)
-            else:
-                self._prefetcher.submit(self._allowance.depth())
-                ready = self._prefetcher.take()
+            try:
+                ready = self._next(request)
+            except NotCached:  # released since the pass began, so the user's code must run again
+                self._stop()
+                self._trusts_the_cache = False
+                ready = self._next(request)
             self._taken += 1
             if self._allowance.observe(ready.size, ready.scratch):
                 each = ready.size // ready.samples, ready.scratch // ready.samples
@@ -93,12 +92,26 @@ class Engine:
             finally:
                 self._busy.release()
 
+    def _next(self, request: BatchRequest) -> ReadyBatch:
+        if not self._started:
+            self._start()
+        if self._prefetcher is None:
+            return self._finish(self._maker, request)
+        self._prefetcher.submit(self._allowance.depth())
+        return self._prefetcher.take()
+
     def _start(self) -> None:
         self._started = True
+        coming = self._plan.rest(self._taken)
+        self._user_code = self._maker.plan_for(coming, self._trusts_the_cache)
+        self._count = self._most_workers
+        if self._user_code:
+            may_fork = not multiprocessing.current_process().daemon
+            self._count = min(self._count, len(self._plan)) if may_fork else 0
         samples, weight = len(self._plan[self._taken].indices), self._maker.pipeline.weight
         self._allowance.observe(samples * weight.size, samples * weight.scratch)
         small = 0 < samples * weight.size <= _QUICK and not self._user_code
-        self._quick = small and self._maker.needs_only_tail(self._plan.rest(self._taken))
+        self._quick = small and self._maker.needs_only_tail(coming)
         count = 0 if self._quick else self._count
         self._allowance.start(self, count)
         if not count:

@@ -1,7 +1,7 @@
 """The steps after the cache, for the samples of one batch."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from streamkit.pipeline.skipping import FaultPolicy
 from streamkit.transforms.plan import run
 from streamkit.transforms.randomness import Draws, Randomness
 from streamkit.transforms.sample import Frame, Sample
-from streamkit.transforms.tail import ImageStack, SeparateImages, Tail
+from streamkit.transforms.tail import ImageStack, Patch, SeparateImages, Tail, erase
 from streamkit.util.hashing import uniforms
 from streamkit.util.nesting import Path, replaced
 from streamkit.util.threads import split_over_threads
@@ -40,17 +40,28 @@ class PixelBatch:
     rest: object
     path: Path
     collated: bool = False
+    patches: Sequence[Sequence[Patch]] = ()
 
     def with_images(self, images: torch.Tensor) -> object:
-        return replaced(self.rest, self.path, images)
+        erase(images, self.patches)
+        wrap = self.tail.wrap
+        return replaced(self.rest, self.path, wrap(images) if wrap else images)
 
 
 @dataclass(frozen=True)
 class Seeds:
-    """A seed for each sample of a batch, and the generators that are to follow them."""
+    """A seed for each sample of a batch, and the generators that are to follow them.
+
+    Without `may_load`, a sample that would need the user's code to load raises `NotCached`.
+    """
 
     values: np.ndarray
     randomness: Randomness
+    may_load: bool = True
+
+
+class NotCached(Exception):
+    """A loader thread met a sample that only a worker process may make."""
 
 
 class BatchRun:
@@ -93,7 +104,11 @@ class BatchRun:
 
     def batch(self, threads: int = 1) -> PixelBatch | Samples:
         """A batch for the tail if its images are alike, and otherwise whole samples."""
-        if not self._plan.middle and not self._relabels and (ready := self._straight_from_cache()):
+        if (
+            self._plan.is_only_tail
+            and not self._relabels
+            and (ready := self._straight_from_cache())
+        ):
             return ready
         parts = split_over_threads(self._middles, len(self._rows), threads)
         made = {position: sample for part in parts for position, sample in part.items()}
@@ -103,9 +118,10 @@ class BatchRun:
         images = self._in_place(self._rows)
         if images is None or (layout := images.layout()) is None:
             return None
-        frames = images.frames(layout.size)
-        if frames is None or not self._plan.takes_as_stored(frames[0]):
+        extras = images.extras(layout.size)
+        if extras is None or not self._plan.takes_as_stored(extras[0].frame):
             return None
+        frames = [one.frame for one in extras] if self._labels is None else []
         if (tail := self._plan.batch_tail(layout.form, layout.channels)) is None:
             return None
         self._count_hits(len(self._rows))
@@ -146,7 +162,9 @@ class BatchRun:
         plan = self._plan
         crop = plan.crop if self._seeds else None
         numbers = crop.draw(self._seeds.values[part]) if crop and self._seeds else []
-        draws_numbers = self._relabels or any(step.random is not False for step in plan.middle)
+        draws_numbers = self._relabels or any(
+            step.random is not False for step in (*plan.middle, *plan.erasers)
+        )
         made = {}
         for position, sample in samples:
             with self._blaming(position):
@@ -160,9 +178,11 @@ class BatchRun:
                     run(plan.middle, sample, draws)
                 else:
                     sample.value = cropped
+                plan.isolate_for_tail(sample)
+                if plan.erasers:
+                    plan.draw_patches(sample, draws)
                 if self._relabels:
                     self._add_label(position, sample)
-                plan.isolate_for_tail(sample)
                 plan.voice_doubts(sample)
                 made[position] = sample
         return made
@@ -172,12 +192,17 @@ class BatchRun:
         kinds = {(image.array.shape, image.form) for image in images}
         frames = [sample.frame for sample in made.values()]
         paths = {frame and frame.path for frame in frames}
+        if self._plan.erasers and any(sample.patches is None for sample in made.values()):
+            return None
         if len(images) != len(made) or len(kinds) != 1 or len(paths) != 1:
             return None
         if (tail := self._plan.batch_tail(images[0].form, images[0].array.shape[2])) is None:
             return None
         stack = SeparateImages([image.planes for image in images])
-        return self._pixel_batch(stack, tail, list(made), frames)
+        batch = self._pixel_batch(stack, tail, list(made), frames)
+        if self._plan.erasers:
+            batch.patches = [sample.patches or () for sample in made.values()]
+        return batch
 
     def _pixel_batch(
         self, stack: ImageStack, tail: Tail, kept: slice | list[int], frames: list[Frame | None]
@@ -197,8 +222,7 @@ class BatchRun:
         return PixelBatch(stack, tail, flips, [None, targets.many(rows)], (0,), collated=True)
 
     def _tails_one_by_one(self, made: dict[int, Sample]) -> Samples:
-        tail = self._plan.tail
-        draws_numbers = any(step.random for step in tail)
+        draws_numbers = any(step.random for step in self._plan.tail)
         samples: Samples = {}
         with self._generators() as (_, draws):
             for position in list(made):
@@ -206,7 +230,7 @@ class BatchRun:
                 with self._blaming(position):
                     if draws_numbers:
                         self._seed(draws, position, _FOR_THE_TAIL)
-                    run(tail, sample, draws)
+                    self._plan.finish(sample, draws)
                     self._plan.voice_doubts(sample)
                     if not self._relabels:
                         self._add_label(position, sample)
@@ -228,6 +252,8 @@ class BatchRun:
 
         def before_loading(offset: int) -> None:
             if origin.user_code:
+                if self._seeds is not None and not self._seeds.may_load:
+                    raise NotCached
                 self._seed(loading, part[offset], _FOR_LOADING if self._plan.steps else 0)
 
         return self._stage.each(rows.tolist(), loading, before_loading)
@@ -239,7 +265,8 @@ class BatchRun:
             yield Draws(), Draws()
             return
         randomness = self._seeds.randomness
-        if self._steps_are_known and not self._stage.origin.user_code:
+        loads_with_user_code = self._stage.origin.user_code and self._seeds.may_load
+        if self._steps_are_known and not loads_with_user_code:
             yield Draws(), randomness.of_thread()
             return
         with randomness.of_process().borrowed() as shared:
@@ -278,4 +305,4 @@ class BatchRun:
 def _leave_the_cache(sample: Sample, images: CachedImages) -> None:
     """Copy pixels that are still a view of the cache's own memory."""
     if isinstance(pixels := sample.value, Pixels) and images.holds(pixels.array):
-        sample.value = Pixels(pixels.array.copy(order="K"), pixels.form)
+        sample.value = Pixels(pixels.array.copy(order="K"), pixels.form, pixels.reduction)

@@ -13,6 +13,7 @@ import numpy as np
 
 from streamkit.cache.cache import Cache, CacheCap, CacheSpec, open_cache
 from streamkit.cache.store import Entry
+from streamkit.decode.image import SpareResolution, shrink_for
 from streamkit.decode.pixels import Pixels
 from streamkit.pipeline import entries
 from streamkit.pipeline.copies import detached
@@ -21,7 +22,7 @@ from streamkit.pipeline.tally import Tally
 from streamkit.records.records import Records
 from streamkit.transforms.plan import Plan, PlanOptions, run
 from streamkit.transforms.randomness import Draws
-from streamkit.transforms.sample import Roles, Sample
+from streamkit.transforms.sample import Roles, Sample, height_and_width
 from streamkit.transforms.step import Transform
 
 # New images are stored together, to take the lock less often.
@@ -66,14 +67,14 @@ class Origin:
         if self.freeze_check is not None:
             self.freeze_check.find_generators()
 
-    def load(self, row: int, draws: Draws, decoded: object = None) -> Sample:
-        """Read, decode and prepare one sample. `decoded` is its value if that is at hand."""
+    def load(self, row: int, draws: Draws, spare: SpareResolution | None = None) -> Sample:
+        """Read, decode and prepare one sample. `spare` is as for `Records.decode`."""
         if self.freeze_check is None:
-            return self._load(row, draws, decoded)
-        return self.freeze_check.watch(functools.partial(self._load, row, draws, None))
+            return self._load(row, draws, spare)
+        return self.freeze_check.watch(functools.partial(self._load, row, draws, spare))
 
-    def _load(self, row: int, draws: Draws, decoded: object) -> Sample:
-        value = self.records.load(row) if decoded is None else decoded
+    def _load(self, row: int, draws: Draws, spare: SpareResolution | None) -> Sample:
+        value = self.records.load(row, None if self.prepare.steps else spare)
         sample = Sample(value, self.roles, lone=self.records.lone_images)
         if self.prepare.steps:
             self.prepare.admit(sample)
@@ -129,7 +130,7 @@ class CachedStage:
                 self.origin.find_generators()  # which is no part of what a sample costs
                 start = time.perf_counter()
                 try:
-                    if position % _TOGETHER == 0:
+                    if position % _TOGETHER == 0 and not self.origin.user_code:
                         coming = rows[position : position + _TOGETHER]
                         together = records.load_together(self.missing(coming).tolist())
                     sample = self._make(row, slot, draws, together.get(row))
@@ -151,7 +152,7 @@ class CachedStage:
 
     def entry_size(self, row: int) -> int:
         """What a row would take in the cache, found by making it."""
-        sample = self.origin.load(row, _AS_THEY_ARE)
+        sample = self.origin.load(row, _AS_THEY_ARE, self.plan.spare_resolution)
         self.run_head(sample)
         return entries.encode(0, sample, planar=False).size
 
@@ -193,12 +194,17 @@ class CachedStage:
         return sample
 
     def _make(self, row: int, slot: int, draws: Draws, decoded: object) -> Sample:
-        sample = self.origin.load(row, draws, decoded)
+        if decoded is None:
+            sample = self.origin.load(row, draws, self.plan.spare_resolution)
+        else:
+            sample = Sample(decoded, self.origin.roles, lone=True)
         if self.origin.user_code and (self.cache or self.plan.steps):
             # A dataset may hand out its own arrays, which a transform must not overwrite.
             exposed = bool(self.plan.steps) and not self.origin.records.owns_values
             sample.value = detached(sample.value, everything=exposed)
-        partner = self.partner if self._partner_lacks(slot) else None
+        partner = (
+            self.partner if self._partner_lacks(slot) and self._decodes_alike(sample) else None
+        )
         spare = _copy_for_another_head(sample) if partner else None
         self.run_head(sample)
         if partner and partner.cache and spare:
@@ -210,6 +216,15 @@ class CachedStage:
     def _partner_lacks(self, slot: int) -> bool:
         other = self.partner.cache if self.partner else None
         return other is not None and other is not self.cache and other.wants(slot, 0, 0)
+
+    def _decodes_alike(self, sample: Sample) -> bool:
+        """Whether the partner would decode this image at the size at which we have."""
+        assert self.partner is not None
+        if not self.origin.records.lone_images or self.origin.prepare.steps:
+            return True
+        size = height_and_width(sample.value)
+        spares = self.plan.spare_resolution, self.partner.plan.spare_resolution
+        return len({shrink_for(spare, *size) if spare else 1 for spare in spares}) == 1
 
     def _mean_entry_size(self) -> int:
         return self.cache.mean_entry_size() if self.cache else 0

@@ -10,7 +10,7 @@ import numpy as np
 
 from streamkit.cache import codec
 from streamkit.cache.store import Entry
-from streamkit.decode.pixels import Form, Pixels, restored
+from streamkit.decode.pixels import Form, Pixels, Reduction, restored
 from streamkit.transforms.sample import Frame, Roles, Sample
 
 # Part of every cache's key. Raise it when the layout changes.
@@ -19,6 +19,16 @@ VERSION = 2
 _PICKLE = 0
 _FORMS = get_args(Form)
 _SIDE_BITS = 27
+
+
+class Extras(NamedTuple):
+    """What follows an entry's pixels."""
+
+    frame: Frame | None
+    reduction: Reduction | None
+
+
+NO_EXTRAS = Extras(None, None)
 
 
 class Layout(NamedTuple):
@@ -54,22 +64,30 @@ class Layout(NamedTuple):
         shaped = flat.reshape(*flat.shape[:-1], self.height, self.width, self.channels)
         return shaped.swapaxes(-1, -2).swapaxes(-2, -3)
 
-    def pixels(self, data: np.ndarray) -> Pixels:
+    def pixels(self, data: np.ndarray, reduction: Reduction | None) -> Pixels:
         """A view of the image with which `data` starts."""
-        return Pixels.from_planes(self.planes(data[: self.size]), self.form)
+        if self.planar:
+            array = data[: self.size].reshape(self[2:]).transpose(1, 2, 0)
+        else:
+            array = data[: self.size].reshape(self.height, self.width, self.channels)
+        return Pixels(array, self.form, reduction)
 
 
 def encode(slot: int, sample: Sample, planar: bool) -> Entry:
     """An entry that shares the sample's memory. An image is left in `sample` as it is stored."""
-    pixels = Pixels.of(sample.value) if sample.lone else None
+    pixels = Pixels.of(sample.value, planar) if sample.lone else None
     if pixels is None:
         stored = restored(sample.value), dict(sample.roles), sample.lone, sample.frame
         return Entry(slot, codec.frame(codec.encode(stored)), _PICKLE)
     height, width, channels = pixels.array.shape
     layout = Layout(pixels.form, planar, channels, height, width)
     flat = (np.ascontiguousarray(pixels.planes) if planar else pixels.interleaved()).reshape(-1)
-    sample.value = layout.pixels(flat)
-    rest = [] if sample.frame is None else codec.frame(codec.encode(tuple(sample.frame)))
+    sample.value = layout.pixels(flat, pixels.reduction)
+    rest = []
+    if sample.frame or pixels.reduction:
+        # As plain tuples, which unpickle several times as fast.
+        extras = [part and tuple(part) for part in (sample.frame, pixels.reduction)]
+        rest = codec.frame(codec.encode(extras))
     return Entry(slot, [flat.data, *rest], layout.tag)
 
 
@@ -78,12 +96,15 @@ def decode(entry: Entry, roles: Roles) -> Sample:
     if (layout := Layout.of(entry.tag)) is None:
         return Sample(*codec.decode(codec.unframe(entry.parts)))
     data = np.frombuffer(entry.parts[0], np.uint8)
-    return Sample(layout.pixels(data), roles, lone=True, frame=frame_from(data[layout.size :]))
+    frame, reduction = extras_from(data[layout.size :])
+    return Sample(layout.pixels(data, reduction), roles, lone=True, frame=frame)
 
 
-def frame_from(data: np.ndarray) -> Frame | None:
-    """What follows an entry's pixels."""
-    return Frame(*codec.decode(codec.unframe([data.copy().data]))) if len(data) else None
+def extras_from(data: np.ndarray) -> Extras:
+    if not len(data):
+        return NO_EXTRAS
+    frame, reduction = codec.decode(codec.unframe([data.copy().data]))
+    return Extras(frame and Frame(*frame), reduction and Reduction(*reduction))
 
 
 def cut(head: bytearray, length: int, tag: int) -> list[int]:

@@ -6,8 +6,8 @@ import numpy as np
 
 from streamkit.cache.store import ALIGN, InPlace, Store
 from streamkit.pipeline import entries
-from streamkit.pipeline.entries import Layout
-from streamkit.transforms.sample import Frame, Roles, Sample
+from streamkit.pipeline.entries import NO_EXTRAS, Extras, Layout
+from streamkit.transforms.sample import Roles, Sample
 
 
 class CachedImages:
@@ -39,21 +39,23 @@ class CachedImages:
         data, offsets, _, tags, _ = self._found
         known = {tag: Layout.of(tag) for tag in set(tags.tolist())}
         layouts = [layout for tag in tags.tolist() if (layout := known[tag])]
-        if (frames := self.frames([layout.size for layout in layouts])) is None:
+        if (extras := self.extras([layout.size for layout in layouts])) is None:
             return None
         return [
-            Sample(layout.pixels(data[start:]), roles, lone=True, frame=frame)
-            for start, layout, frame in zip(offsets.tolist(), layouts, frames, strict=True)
+            Sample(layout.pixels(data[start:], reduction), roles, lone=True, frame=frame)
+            for start, layout, (frame, reduction) in zip(
+                offsets.tolist(), layouts, extras, strict=True
+            )
         ]
 
-    def frames(self, sizes: list[int] | int) -> list[Frame | None] | None:
+    def extras(self, sizes: list[int] | int) -> list[Extras] | None:
         """What follows each image of `sizes` bytes. None if a release got there first."""
         data, offsets, lengths, _, _ = self._found
         if (lengths == sizes).all():
-            return [None] * len(offsets)
+            return [NO_EXTRAS] * len(offsets)
         bounds = zip((offsets + sizes).tolist(), (offsets + lengths).tolist(), strict=True)
         pickles = [data[start:stop].copy() for start, stop in bounds]
-        return [entries.frame_from(one) for one in pickles] if self.intact else None
+        return [entries.extras_from(one) for one in pickles] if self.intact else None
 
     def stack(self, layout: Layout, remake: Callable[[slice], np.ndarray]) -> "CachedStack":
         data, offsets = self._found.data, self._found.offsets

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ class _ByValue(torch.Tensor):
         return torch.from_numpy, (self.numpy(),)
 
 
-def pairs_of(batch: PixelBatch) -> list[_Pair]:
+def pairs_of(batch: PixelBatch) -> Sequence[object]:
     from torchvision import tv_tensors
 
     made = []
@@ -55,6 +56,8 @@ def pairs_of(batch: PixelBatch) -> list[_Pair]:
     batch.tail.apply(batch.pixels, batch.flips, allocate)
     assert isinstance(batch.rest, list)
     labels = [label for _, label in batch.rest]
+    if (wrap := batch.tail.wrap) is not None:
+        return [(wrap(image), label) for image, label in zip(made[0], labels, strict=True)]
     pairs = []
     for row, (image, label) in enumerate(zip(made[0].unbind(), labels, strict=True)):
         pairs.append(

@@ -12,6 +12,7 @@ from streamkit.errors import StreamkitError
 from streamkit.memory import registry
 from streamkit.pipeline.batching import BatchRun, Seeds
 from streamkit.pipeline.cached_stage import CachedStage, CachePolicy, Origin
+from streamkit.pipeline.in_place import CachedImages
 from streamkit.pipeline.labels import Labels
 from streamkit.pipeline.skipping import FaultPolicy
 from streamkit.records.foreign import ForeignRecords, MapDataset
@@ -116,9 +117,15 @@ class Pipeline:
 
     def user_code(self) -> list[str]:
         """What keeps this pipeline out of threads: code that may hold the GIL or draw numbers."""
+        return [*self.origin.user_code, *self.user_steps()]
+
+    def user_steps(self) -> list[str]:
+        """The part of `user_code` that runs even for a cached sample."""
         relabels = self.labels is not None and self.labels.transform is not None
-        steps = [step.name for step in self.plan.user_steps]
-        return [*self.origin.user_code, *steps, *["target_transform"] * relabels]
+        return [step.name for step in self.plan.user_steps] + ["target_transform"] * relabels
+
+    def is_cached(self, indices: np.ndarray) -> bool:
+        return self.stage.cache is not None and not len(self.stage.missing(self.rows_at(indices)))
 
     def may_draw_from_libraries(self) -> bool:
         return bool(self.user_code()) or any(step.has_generators for step in self.plan.middle)
@@ -137,9 +144,9 @@ class Pipeline:
     def needs_only_tail(self, indices: np.ndarray) -> bool:
         """Whether these samples are all images in RAM, with no steps for each sample."""
         cache = self.stage.cache
-        if cache is None or self.plan.middle or not self.records.lone_images:
+        if cache is None or not self.plan.is_only_tail:
             return False
-        return bool(cache.ram.has(self.records.slots(self.rows_at(indices))).all())
+        return CachedImages.find(cache.ram, self.records.slots(self.rows_at(indices))) is not None
 
     @property
     def weight(self) -> Weight:

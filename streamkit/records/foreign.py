@@ -50,7 +50,7 @@ class ForeignRecords(Records[object]):
     def read(self, row: int) -> object:
         return self.dataset[row]
 
-    def decode(self, row: int, raw: object) -> object:
+    def decode(self, row: int, raw: object, spare: object) -> object:
         return raw
 
     def identity(self) -> str:

@@ -9,7 +9,7 @@ import torch
 
 from streamkit.decode import image
 from streamkit.decode.decoders import DECODERS
-from streamkit.decode.image import ImageOptions
+from streamkit.decode.image import ImageOptions, SpareResolution
 from streamkit.decode.pixels import Pixels
 from streamkit.errors import LabelError, SampleError
 from streamkit.records import layout
@@ -52,12 +52,14 @@ class ImageRecords(Records[bytes]):
     def read(self, row: int) -> bytes:
         return self._files.read_at(self._members.item(row))
 
-    def decode(self, row: int, raw: bytes) -> object:
+    def decode(self, row: int, raw: bytes, spare: SpareResolution | None) -> object:
         name, options = self.describe(row), self._options
         if options.keep_depth:
             return torch.from_numpy(image.decode_deep(raw, name, options))
         if options.size:
             return Pixels.from_planes(image.decode_square(raw, name, options), "pil")
+        if spare is not None:
+            return image.decode_pixels(raw, name, options, spare)
         return image.decode_image(raw, name, options)
 
     def load_together(self, rows: Sequence[int]) -> Mapping[int, object]:

@@ -64,7 +64,7 @@ class JoinedRecords(Records[Files]):
                 raw[name] = Encoded(data, files.describe(member), self._options[name])
         return raw
 
-    def decode(self, row: int, raw: Files) -> object:
+    def decode(self, row: int, raw: Files, spare: object) -> object:
         sample: dict[str, object] = {}
         for name in self._fields:
             sample.update(self._decode_field(name, row, raw.pop(name)))

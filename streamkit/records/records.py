@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from streamkit.decode.decoders import Decoder
+from streamkit.decode.image import SpareResolution
 from streamkit.decode.roles import Role
 from streamkit.errors import LabelError
 from streamkit.sources.fileset import FileSet
@@ -62,8 +63,11 @@ class Records(ABC, Generic[Raw]):
         """One sample's raw values."""
 
     @abstractmethod
-    def decode(self, row: int, raw: Raw) -> object:
-        """The sample that `raw` stands for."""
+    def decode(self, row: int, raw: Raw, spare: SpareResolution | None) -> object:
+        """The sample that `raw` stands for.
+
+        With `spare`, a lone image is best given as `Pixels`, which may be that much reduced.
+        """
 
     @abstractmethod
     def identity(self) -> str:
@@ -76,8 +80,8 @@ class Records(ABC, Generic[Raw]):
     def __len__(self) -> int:
         return len(self.catalog.keys)
 
-    def load(self, row: int) -> object:
-        return self.decode(row, self.read(row))
+    def load(self, row: int, spare: SpareResolution | None = None) -> object:
+        return self.decode(row, self.read(row), spare)
 
     def load_together(self, rows: Sequence[int]) -> Mapping[int, object]:
         """Those of these samples that are quicker to load in one go, by row."""

@@ -2,9 +2,12 @@
 
 import itertools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+
+from streamkit.decode.image import SpareResolution
 from streamkit.decode.pixels import Form, Pixels
 from streamkit.decode.roles import Role
 from streamkit.transforms.adapters import steps_of
@@ -12,7 +15,7 @@ from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import Frame, Sample, Spatial
 from streamkit.transforms.settings import settings_of
 from streamkit.transforms.step import BatchCrop, Step, Transform
-from streamkit.transforms.tail import Tail
+from streamkit.transforms.tail import Tail, erase
 from streamkit.util.nesting import is_nested, spelled
 
 
@@ -25,11 +28,13 @@ class PlanOptions:
         draws_by_batch: Last flips and a lone crop draw from the seeds directly, a batch at a time.
             Other datasets draw as the transform is written, and a seed must keep its meaning.
         approximate: A lone crop may resize with other arithmetic.
+        fast: Every step may, and images may be decoded or cached smaller.
     """
 
     caches_head: bool = True
     draws_by_batch: bool = False
     approximate: bool = False
+    fast: bool = False
 
 
 class Plan:
@@ -43,21 +48,28 @@ class Plan:
         rest = self.steps[len(head) :]
         self.tail = _trailing_batchable(rest, options.draws_by_batch)
         self.middle = rest[: len(rest) - len(self.tail)]
+        self.erasers = [step for step in self.tail if step.erases]
         # Frozen, so that editing a step cannot put other pixels under this plan's key.
         self.head = [step.frozen() for step in head]
-        self.key = repr(
-            [(step.name, step.versions(), settings_of(step.transform)) for step in head]
-        )
+        if options.fast:
+            self._go_fast(options.caches_head)
+        self.key = repr([options.fast, *(_signature(step) for step in self.head)])
         self.user_steps = [step for step in rest if not step.known]
         self.moves = any(step.moves for step in self.steps)
         self.crop: BatchCrop | None = None
-        if self.middle and options.draws_by_batch:
+        if self.middle and options.draws_by_batch and not self.erasers:
             self.crop = self.middle[-1].batch_crop(self.middle[:-1], options.approximate)
+        self.spare_resolution = self._spare_resolution(options.fast)
         # The tail wants channels first, and every library wants them last.
         self.wants_planes = not self.middle
         self._takes = _what_they_take(self.steps)
         self._voiced: set[str] = set()
         self._tails: dict[tuple[Form, int], Tail | None] = {}
+
+    @property
+    def is_only_tail(self) -> bool:
+        """Whether there is nothing to do for each sample, once it is cached."""
+        return not (self.middle or self.erasers)
 
     def is_current(self) -> bool:
         """Whether the transform is as it was, for people edit a ``Compose`` between epochs."""
@@ -113,12 +125,41 @@ class Plan:
     def isolate_for_tail(self, sample: Sample) -> None:
         """Leave only the 8-bit image, as `Pixels`, if the tail would change nothing else."""
         if sample.lone:
-            sample.value = Pixels.of(sample.value) or sample.value
+            sample.value = Pixels.of(sample.value, planar=True) or sample.value
         elif self.tail and not self._has_own_fields(sample):
             values = sample.candidates(self.tail[0].names)
             images = [value for value in values if not _is_spared_by_tails(value)]
             if len(images) == 1 and images[0].role is Role.IMAGE:
                 self._isolate_if_batchable(sample, images[0])
+
+    def draw_patches(self, sample: Sample, draws: Draws) -> None:
+        """Draw what the tail will erase. If it cannot take this sample, run its steps now."""
+        pixels = sample.value if isinstance(sample.value, Pixels) else None
+        tail = self.batch_tail(pixels.form, pixels.array.shape[2]) if pixels else None
+        if pixels is None or tail is None:
+            run(self.tail, sample, draws)
+            return
+        shape = (tail.channels, *pixels.size)
+        sample.patches = [
+            tail.carried_to_the_end(position, patch)
+            for position, step in enumerate(self.erasers)
+            for patch in step.patches(shape, draws)
+        ]
+
+    def finish(self, sample: Sample, draws: Draws) -> None:
+        """The tail, for a sample that could not join a batch."""
+        if not self.erasers:
+            run(self.tail, sample, draws)
+        elif sample.patches is not None:
+            pixels = sample.value
+            assert isinstance(pixels, Pixels)
+            tail = self.batch_tail(pixels.form, pixels.array.shape[2])
+            assert tail is not None
+            images = tail.on_tensor(
+                torch.tensor(pixels.planes[None], device="cpu"), None, tail.factors
+            )
+            erase(images, [sample.patches])
+            sample.value = images[0]
 
     def batch_tail(self, form: Form, channels: int) -> Tail | None:
         """The tail as one operation. None if its steps would fail, or give no tensor."""
@@ -127,6 +168,20 @@ class Plan:
             folded = all(step.fold(tail) for step in self.tail) and tail.gives_tensors
             self._tails[form, channels] = tail if folded else None
         return self._tails[form, channels]
+
+    def _go_fast(self, caches_head: bool) -> None:
+        for step in (*self.head, *self.middle):
+            step.go_fast()
+        first = next((step for step in self.middle if not step.converts), None)
+        if caches_head and not self.head and first and (shrinker := first.shrinker()):
+            self.head = [shrinker]
+
+    def _spare_resolution(self, fast: bool) -> SpareResolution | None:
+        """What to ask of the decoder. None asks for a PIL image of full size."""
+        first = next((step for step in (*self.head, *self.middle) if not step.converts), None)
+        if first is not None and fast and self.head:
+            return first.spare_resolution
+        return _none_to_spare if first is not None and first.wants_array else None
 
     def _isolate_if_batchable(self, sample: Sample, image: Spatial) -> None:
         pixels = Pixels.of(image.data)
@@ -183,10 +238,22 @@ def _leading_cacheable(steps: Sequence[Step]) -> list[Step]:
 
 
 def _trailing_batchable(steps: Sequence[Step], may_draw: bool) -> list[Step]:
-    def fits(step: Step) -> bool:
-        return step.batchable and (may_draw or not step.random)
+    """Flips draw by the batch and erasers as written, so a tail never has both."""
+    plain = _trailing(steps, lambda step: step.batchable and (may_draw or not step.random))
+    erasing = _trailing(steps, lambda step: step.erases or (step.batchable and not step.random))
+    return erasing if any(step.erases for step in erasing) else plain
 
+
+def _trailing(steps: Sequence[Step], fits: Callable[[Step], bool]) -> list[Step]:
     return list(itertools.takewhile(fits, reversed(steps)))[::-1]
+
+
+def _signature(step: Step) -> object:
+    return step.name, step.versions(), settings_of(step.transform)
+
+
+def _none_to_spare(height: int, width: int) -> float:
+    return 1
 
 
 def _is_spared_by_tails(value: Spatial) -> bool:

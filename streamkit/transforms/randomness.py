@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from streamkit.util.objects import live_instances
+from streamkit.util.objects import Census
 
 T = TypeVar("T")
 Generator = random.Random | np.random.RandomState | np.random.Generator
@@ -32,6 +32,8 @@ _TORCH_DRAWS = {
     torch.Tensor.normal_,
 }
 _LOW_32 = 0xFFFFFFFF
+
+_census = Census()
 
 
 class Streams:
@@ -114,7 +116,7 @@ class ProcessDraws(Draws):
     def __init__(self, libraries: Sequence[KeepsGenerators]) -> None:
         self._streams = Streams()
         kinds = [kind for library in libraries for kind in library.generator_owners()]
-        owners = live_instances(kinds)
+        owners = _census.instances(kinds)
         self._bindings = [
             binding for library in libraries for binding in library.bind(owners, self._streams)
         ]

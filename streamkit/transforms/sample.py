@@ -9,6 +9,7 @@ from PIL import Image
 
 from streamkit.decode.pixels import Pixels, restored
 from streamkit.decode.roles import Role, role_by_type
+from streamkit.transforms.tail import Patch
 from streamkit.util.nesting import Path, is_nested, leaves, replaced, spelled
 
 Roles = Mapping[Path, Role]
@@ -41,10 +42,11 @@ class Sample:
     Attributes:
         lone: Whether that is the image alone, or whatever steps have made of it.
         frame: What to put a lone image back into.
+        patches: What the tail is to erase, once that has been drawn.
         doubts: What the user must be told if the transform moves pixels.
     """
 
-    __slots__ = ("doubts", "frame", "lone", "roles", "value")
+    __slots__ = ("doubts", "frame", "lone", "patches", "roles", "value")
 
     def __init__(
         self, value: object, roles: Roles, lone: bool = False, frame: Frame | None = None
@@ -54,6 +56,7 @@ class Sample:
         self.lone = lone
         self.frame = frame
         self.doubts: list[str] = []
+        self.patches: list[Patch] | None = None
 
     def whole(self) -> object:
         """The sample as the user gets it."""
@@ -150,7 +153,7 @@ def height_and_width(image: object) -> tuple[int, int]:
     if isinstance(image, Image.Image):
         return image.height, image.width
     if isinstance(image, Pixels):
-        return image.array.shape[0], image.array.shape[1]
+        return image.size
     assert isinstance(image, np.ndarray | torch.Tensor)
     if isinstance(image, np.ndarray) and image.ndim == 3 and has_channels_last(image, usual=True):
         return image.shape[0], image.shape[1]

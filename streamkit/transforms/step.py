@@ -10,7 +10,7 @@ from streamkit.decode.pixels import Pixels, restored
 from streamkit.decode.roles import Role
 from streamkit.transforms.randomness import Binding, Draws, Streams
 from streamkit.transforms.sample import Sample
-from streamkit.transforms.tail import Tail
+from streamkit.transforms.tail import Patch, Tail
 
 # Whatever a user passes as a transform. Its arguments and attributes depend on its library.
 Transform = Any
@@ -36,6 +36,9 @@ class Step:
         lasting: What it makes stays valid in another process, so it may be kept on disk.
         converts: It changes an image's type and none of its values.
         batchable: `fold` can add it to a batch's tail.
+        erases: It overwrites a part of a tensor. `fold` and `patches` let a tail do that.
+        has_kernel: It runs faster once `go_fast` has been called.
+        wants_array: It takes an image as an array, so Pillow's own form would be a detour.
         has_generators: It keeps generators of its own.
         takes: ``"image"`` if it can only take an image alone, ``"sample"`` if it must get the
             whole sample, and ``"either"`` if both come to the same.
@@ -50,6 +53,10 @@ class Step:
     lasting = True
     converts = False
     batchable = False
+    erases = False
+    has_kernel = False
+    wants_array = False
+    fast = False
     has_generators = False
     takes: Literal["image", "sample", "either"] = "sample"
     names: Mapping[str, Role] = {}
@@ -76,6 +83,22 @@ class Step:
         """Of the libraries that do its arithmetic, since a cache on disk outlives an upgrade."""
         packages = type(self.transform).__module__.partition(".")[0], *self.relies_on
         return [getattr(sys.modules.get(name), "__version__", None) for name in packages]
+
+    def go_fast(self) -> None:
+        """Allow other arithmetic, with the same random choices."""
+        self.fast = True
+
+    def spare_resolution(self, height: int, width: int) -> float:
+        """If it starts by shrinking an image of this size, and smoothly, by how many times."""
+        return 1
+
+    def shrinker(self) -> "Step | None":
+        """A cacheable step that may go before it with ``fast=True``, to keep less in the cache."""
+        return None
+
+    def patches(self, shape: tuple[int, int, int], draws: Draws) -> list[Patch]:
+        """Draw what it would erase in an image of this shape."""
+        raise NotImplementedError
 
     def frozen(self) -> "Step":
         """The same step, safe from later edits to the user's object."""

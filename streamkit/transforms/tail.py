@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -42,6 +42,14 @@ class SeparateImages:
         return np.array(self.images[rows], order="C")
 
 
+class Patch(NamedTuple):
+    """A box of one image to overwrite. `values` are channels first, and broadcast over it."""
+
+    rows: slice
+    columns: slice
+    values: torch.Tensor
+
+
 @dataclass
 class Tail:
     """Flips, then with a `scale` a conversion to float: each channel times that, plus `shift`.
@@ -54,6 +62,9 @@ class Tail:
     flips: list[tuple[bool, float]] = field(default_factory=list)  # (is vertical, probability)
     scale: np.ndarray | None = None
     shift: np.ndarray | float = 0.0
+    # For each erasing step, the scale and shift that had been reached by then.
+    erasers: list[tuple[np.ndarray, np.ndarray | float]] = field(default_factory=list)
+    wrap: Callable[[torch.Tensor], object] | None = None  # gives what the last step would return
 
     def to_float(self, scale: float) -> None:
         if self.scale is None:
@@ -70,6 +81,24 @@ class Tail:
         self.scale = self.scale / deviations
         self.shift = (self.shift - means) / deviations
         return True
+
+    def add_eraser(self) -> bool:
+        if self.scale is None or self.form == "array":
+            return False
+        self.erasers.append((self.scale, self.shift))
+        return True
+
+    def carried_to_the_end(self, eraser: int, patch: Patch) -> Patch:
+        """A patch as the steps after its eraser would leave it."""
+        scale, shift = self.erasers[eraser]
+        if scale is self.scale:
+            return patch
+        gain = self.scale / scale
+        factors = (
+            torch.tensor(v, device="cpu").view(-1, 1, 1) for v in (gain, self.shift - shift * gain)
+        )
+        times, plus = factors
+        return patch._replace(values=(patch.values * times + plus).float())
 
     @property
     def gives_tensors(self) -> bool:
@@ -131,6 +160,12 @@ class Tail:
         for operation, factor in zip((out.mul_, out.add_), factors, strict=False):
             operation(factor)
         return out
+
+
+def erase(images: torch.Tensor, patches: Sequence[Sequence[Patch]]) -> None:
+    for position, own in enumerate(patches):
+        for rows, columns, values in own:
+            images[position, :, rows, columns] = values
 
 
 def _fill(target: np.ndarray, pixels: ImageStack, rows: slice, flips: np.ndarray | None) -> None:

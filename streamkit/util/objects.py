@@ -2,7 +2,13 @@
 
 import gc
 import itertools
-from collections.abc import Iterable
+import sys
+import sysconfig
+import weakref
+from collections.abc import Collection, Iterable
+
+# Free-threaded builds put off counting references to classes.
+_COUNTS_INSTANCES = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 def is_from(package: str, value: object) -> bool:
@@ -16,18 +22,44 @@ def class_in(package: str, value: object) -> str:
     return kind.__name__ if kind.__module__.startswith(f"{package}.") else ""
 
 
+class Census:
+    """`live_instances`, searched for again only if there may be new ones."""
+
+    def __init__(self) -> None:
+        self._found: list[weakref.ref[object]] = []
+        self._references: dict[int, int] | None = None
+
+    def instances(self, bases: Collection[type]) -> list[object]:
+        """`bases` are Python classes that have no instances of their own."""
+        alive = [one for ref in self._found if (one := ref()) is not None]
+        # Each instance refers to its class. So if none has died, a new one shows in these counts.
+        counts = {
+            id(kind): sys.getrefcount(kind) for kind in _subclasses(bases) if kind not in bases
+        }
+        if len(alive) < len(self._found) or counts != self._references or not _COUNTS_INSTANCES:
+            # Those that a forked worker inherited are hidden from the search.
+            alive = list({id(one): one for one in [*alive, *live_instances(bases)]}.values())
+            self._found = [weakref.ref(one) for one in alive]
+            self._references = counts
+        return alive
+
+
 def live_instances(bases: Iterable[type]) -> list[object]:
     """Every instance of these classes in the process, however it is referred to.
 
-    This takes about a tenth of a second. It does not see what ``gc.freeze`` has set aside.
+    This takes a tenth of a second or two. It does not see what ``gc.freeze`` has set aside.
     """
+    if not (kinds := _subclasses(bases)):
+        return []
+    objects = gc.get_objects()
+    wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, objects)))
+    return list(itertools.compress(objects, wanted))
+
+
+def _subclasses(bases: Iterable[type]) -> set[type]:
     kinds: set[type] = set()
     pending = list(bases)
     while pending:
         kinds.add(kind := pending.pop())
         pending += type.__subclasses__(kind)
-    if not kinds:
-        return []
-    objects = gc.get_objects()
-    wanted = map(set(map(id, kinds)).__contains__, map(id, map(type, objects)))
-    return list(itertools.compress(objects, wanted))
+    return kinds

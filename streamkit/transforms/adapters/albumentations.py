@@ -65,6 +65,7 @@ class AlbumentationsStep(Step):
     """One transform of the pipeline `whole`, or all of it where it cannot be taken apart."""
 
     has_generators = True
+    wants_array = True
     relies_on = ("cv2",)
 
     def __init__(self, transform: Transform, whole: Transform) -> None:
@@ -231,7 +232,7 @@ def _has_stated_role(sample: Sample, name: str, value: object) -> bool:
 def _as_array(value: object, role: Role) -> np.ndarray:
     """In memory that a transform may overwrite, if it comes from the cache."""
     if isinstance(value, Pixels):
-        array = Pixels(value.array, "array").restore()
+        array = Pixels(value.array, "array", value.reduction).restore()
         assert isinstance(array, np.ndarray)
         return array[..., 0] if value.form == "pil" and array.shape[2] == 1 else array
     if isinstance(value, Image.Image):

@@ -13,12 +13,16 @@ from PIL import Image
 
 from streamkit.decode.pixels import Form, Pixels, restored
 from streamkit.decode.roles import Role, role_by_type
+from streamkit.transforms.adapters.torchvision_kernels import KERNELS, erased_patches
 from streamkit.transforms.kernels import pillow
 from streamkit.transforms.kernels.batch_crop import DrawnCrop, RandomBox
+from streamkit.transforms.kernels.canvas import off_canvas, on_canvas
+from streamkit.transforms.kernels.opencv import opencv
+from streamkit.transforms.kernels.shrink import ShrinkForCrop
 from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import Sample, Spatial, has_channels_last, height_and_width
 from streamkit.transforms.step import Adapter, BatchCrop, Step, Transform
-from streamkit.transforms.tail import Tail
+from streamkit.transforms.tail import Patch, Tail
 from streamkit.util.objects import class_in, is_from
 
 _PACKAGE = "torchvision.transforms"
@@ -43,6 +47,14 @@ RANDOM = {
     *("RandomShortestSize", "RandomZoomOut", "ScaleJitter", "TrivialAugmentWide"),
 }
 _STILL = (BATCHABLE - FLIPS) | _RANDOM_COLOUR | {"Grayscale", "RGB", "Identity", "ToPILImage"}
+_CROPS = {"CenterCrop", "RandomCrop", "RandomResizedCrop"}
+# These come down to methods of a PIL image, for some of which a `Canvas` has a kernel.
+ON_CANVAS = {
+    *FLIPS,
+    *_CROPS,
+    *("Resize", "RandomRotation", "RandomAffine", "RandomPerspective", "RandomAdjustSharpness"),
+    *("AutoAugment", "RandAugment", "TrivialAugmentWide"),
+}
 _CHOOSERS = {"RandomApply", "RandomChoice", "RandomOrder"}
 # These take an array with its channels last. The others of v2 would pass it by.
 _TAKE_ARRAYS = {"ToImage", "ToTensor", "ToPILImage"}
@@ -53,22 +65,25 @@ class TorchvisionAdapter(Adapter):
 
     def steps(self, transform: Transform, expand: Callable[[Transform], list[Step]]) -> list[Step]:
         kind = class_in(_PACKAGE, transform)
-        parts: list[Step] = []
+        if kind == "ImageClassification":
+            return expand(_preset_as_steps(transform))
+        members = []
         if kind == "Compose" or kind in _CHOOSERS:
-            parts = [step for child in transform.transforms for step in expand(child)]
+            members = [expand(child) for child in transform.transforms]
         if kind == "Compose":
-            return parts
+            return [step for steps in members for step in steps]
         version = V2Step if is_from(f"{_PACKAGE}.v2", transform) else V1Step
-        return [version(transform, parts)]
+        return [version(transform, members)]
 
 
 class TorchvisionStep(Step):
-    """`parts` are the steps that it chooses among, if it does."""
+    """If it chooses among other transforms, `members` has the steps of each."""
 
-    def __init__(self, transform: Transform, parts: Sequence[Step] = ()) -> None:
+    def __init__(self, transform: Transform, members: Sequence[Sequence[Step]] = ()) -> None:
         super().__init__(transform)
         self.kind = kind = class_in(_PACKAGE, transform)
-        self.parts = parts
+        self._members = members
+        self.parts = parts = [step for steps in members for step in steps]
         self.known = kind in DETERMINISTIC or kind in RANDOM
         self.moves = kind not in _STILL
         if kind in _CHOOSERS:
@@ -81,8 +96,31 @@ class TorchvisionStep(Step):
         self.cacheable = kind in CACHEABLE or (kind == "ToDtype" and transform.dtype is torch.uint8)
         self.converts = kind in CONVERSIONS
         self.batchable = kind in BATCHABLE
+        self.erases = kind == "RandomErasing"
+        self.has_kernel = self._could_use_kernels() or any(part.has_kernel for part in self.parts)
         if self.known and (size := getattr(transform, "size", None)) is not None:
             self.name = f"{self.name}({size})"
+
+    def go_fast(self) -> None:
+        super().go_fast()
+        for step in self.parts:
+            step.go_fast()
+
+    def spare_resolution(self, height: int, width: int) -> float:
+        if self.kind != "Resize" or not self.has_kernel or self.transform.max_size is not None:
+            return 1
+        sides = np.atleast_1d(self.transform.size).tolist()
+        return min(height / sides[0], width / sides[-1])
+
+    def shrinker(self) -> Step | None:
+        crop = self.transform
+        if self.kind != "RandomResizedCrop" or not self.has_kernel:
+            return None
+        return ShrinkForCrop(tuple(crop.size), crop.scale[0], tuple(crop.ratio))
+
+    def patches(self, shape: tuple[int, int, int], draws: Draws) -> list[Patch]:
+        with draws.redirected():
+            return erased_patches(self.transform, shape)
 
     def frozen(self) -> Step:
         return type(self)(copy.deepcopy(self.transform))
@@ -97,7 +135,8 @@ class TorchvisionStep(Step):
         forms = self._forms_after(before)
         crop, box = self.transform, None
         if self.kind == "RandomResizedCrop" and self._filter in pillow.FILTERS:
-            box = RandomBox(tuple(crop.scale), tuple(crop.ratio), self._filter, approximate)
+            quickly = approximate or self.fast
+            box = RandomBox(tuple(crop.scale), tuple(crop.ratio), self._filter, quickly)
             if not (approximate and crop.antialias is True):  # tensors are resized another way
                 forms = {start: form for start, form in forms.items() if form == "pil"}
         elif self.kind != "RandomCrop" or crop.padding or crop.pad_if_needed:
@@ -115,6 +154,46 @@ class TorchvisionStep(Step):
             return "tensor"
         return form
 
+    def on_image(self, image: object, draws: Draws) -> object:
+        """The step on an image alone, by the quickest way that is allowed."""
+        if self.converts and isinstance(image, Pixels) and self._fold_values(Tail(image.form, 0)):
+            return Pixels(image.array, self.form_after(image.form), image.reduction)
+        if self.parts and self.known:
+            return self._choose(image, draws)
+        canvas = on_canvas(image, self.fast) if self._takes_canvas() else None
+        if canvas is None:
+            return self._as_written(image, draws)
+        if self.fast and self.kind in KERNELS and (cv2 := opencv()):
+            with draws.redirected():
+                result = KERNELS[self.kind](cv2, canvas.pixels.interleaved(), self.transform)
+            return Pixels(result, canvas.pixels.form)
+        return off_canvas(self.run(canvas, draws), canvas)
+
+    def _as_written(self, image: object, draws: Draws) -> object:
+        return self.run(restored(image), draws)
+
+    def _choose(self, image: object, draws: Draws) -> object:
+        """Have the library's own chooser call our steps in place of its members."""
+        images = [image]
+
+        def member(steps: Sequence[Step]) -> Callable[..., None]:
+            def call(_: object) -> None:
+                for step in steps:
+                    assert isinstance(step, TorchvisionStep)
+                    images[0] = step.on_image(images[0], draws)
+
+            return call
+
+        chooser = copy.copy(self.transform)
+        vars(chooser)["transforms"] = [member(steps) for steps in self._members]
+        with draws.redirected():
+            chooser(None)
+        return images[0]
+
+    def _takes_canvas(self) -> bool:
+        """Without `fast`, a canvas only saves copying the part that a crop leaves out."""
+        return self.has_kernel if self.fast else self.kind in _CROPS
+
     def run(self, value: object, draws: Draws) -> object:
         """As written, but for a short cut to Pillow."""
         if isinstance(value, Image.Image) and (quick := self._in_pillow(value)) is not None:
@@ -123,6 +202,13 @@ class TorchvisionStep(Step):
             return self.transform(value)
         with draws.redirected():
             return self.transform(value)
+
+    def _could_use_kernels(self) -> bool:
+        if self.kind in ("Resize", "RandomResizedCrop"):
+            # Pillow always smooths, so a tensor that is not to be smoothed must stay one.
+            return self._filter in pillow.FILTERS and self.transform.antialias is True
+        fill = getattr(self.transform, "fill", None)
+        return (self.kind in ON_CANVAS or self.kind in KERNELS) and not isinstance(fill, dict)
 
     @property
     def _filter(self) -> str:
@@ -153,6 +239,8 @@ class TorchvisionStep(Step):
         kind, step = self.kind, self.transform
         if tail.form == "array" and kind not in _TAKE_ARRAYS:
             return False
+        if self.erases:
+            return tail.add_eraser()
         if kind in FLIPS:
             tail.flips.append(("Vertical" in kind, step.p))
             return True
@@ -178,43 +266,40 @@ class TorchvisionStep(Step):
 class V1Step(TorchvisionStep):
     """It takes one image, so it cannot move a mask."""
 
-    def __init__(self, transform: Transform, parts: Sequence[Step] = ()) -> None:
-        super().__init__(transform, parts)
+    def __init__(self, transform: Transform, members: Sequence[Sequence[Step]] = ()) -> None:
+        super().__init__(transform, members)
         # A Lambda or a subclass may be written for whole samples.
         self.takes = "sample" if self.kind in ("", "Lambda") else "image"
         self.moves = self.moves and self.takes == "image"
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
-        sample.value = self.run(restored(sample.value), draws)
+        sample.value = self.on_image(sample.value, draws)
 
     def receive(self, image: object, decoded_here: bool) -> object:
         """An array that it cannot take, or what we decoded, becomes a PIL image."""
-        is_array = isinstance(image, np.ndarray) or getattr(image, "form", "") == "array"
-        if self.kind in _TAKE_ARRAYS if is_array else not decoded_here:
-            return image
-        if isinstance(image, np.ndarray):
-            image = np.atleast_3d(image)
-        pixels = Pixels.of(image)
-        if pixels is not None and pixels.array.shape[2] in (1, 3):
-            return Pixels(pixels.array, "pil")
-        return _as_planes(restored(image)) if is_array else image
+        takes_arrays = self.kind in _TAKE_ARRAYS
+        image = pillow.as_pillow(image, arrays=not takes_arrays, tensors=decoded_here)
+        return _as_planes(image) if isinstance(image, np.ndarray) and not takes_arrays else image
 
 
 class V2Step(TorchvisionStep):
     """It tells values apart by their types, so each is given the type that its role calls for."""
 
-    def __init__(self, transform: Transform, parts: Sequence[Step] = ()) -> None:
-        super().__init__(transform, parts)
+    def __init__(self, transform: Transform, members: Sequence[Sequence[Step]] = ()) -> None:
+        super().__init__(transform, members)
         self.takes = "either" if self.known else "sample"
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
-        if not sample.lone and self.kind != "Lambda":
+        if sample.lone or self.kind == "Lambda":
+            sample.value = self.on_image(sample.value, draws)
+        else:
             self._on_sample(sample, draws)
-            return
-        image = restored(sample.value)
+
+    def _as_written(self, image: object, draws: Draws) -> object:
+        image = restored(image)
         if isinstance(image, np.ndarray) and self.known:
             image = self._array_as_image(image)
-        sample.value = self.run(self._ready_for_to_tensor(image), draws)
+        return self.run(self._ready_for_to_tensor(image), draws)
 
     def _on_sample(self, sample: Sample, draws: Draws) -> None:
         values = sample.spatial(self.names)
@@ -278,6 +363,22 @@ class V2Step(TorchvisionStep):
 
     def _converts_to_tensor(self, form: Form) -> bool:
         return form != "tensor"
+
+
+def _preset_as_steps(preset: Transform) -> Transform:
+    """What ``weights.transforms()`` does."""
+    from torchvision import transforms
+    from torchvision.transforms import v2
+
+    return transforms.Compose(
+        [
+            transforms.Resize(preset.resize_size, preset.interpolation, None, preset.antialias),
+            transforms.CenterCrop(preset.crop_size),
+            v2.PILToTensor(),  # which passes a tensor by
+            transforms.ConvertImageDtype(torch.float32),
+            transforms.Normalize(preset.mean, preset.std),
+        ]
+    )
 
 
 def _is_known_here(step: Step) -> bool:

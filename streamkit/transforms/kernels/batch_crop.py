@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamkit.decode.pixels import Form, Pixels
-from streamkit.decode.resize import resize_pixels
+from streamkit.decode.resize import resized
 from streamkit.transforms.kernels.pillow import FILTERS
 from streamkit.util.hashing import uniforms
 
@@ -56,14 +56,15 @@ class DrawnCrop:
     def apply(self, pixels: Pixels, numbers: list[float]) -> Pixels | None:
         if (form := self.forms.get(pixels.form)) is None:
             return None
-        top, left, high, wide = self.place(pixels.array.shape[0], pixels.array.shape[1], numbers)
-        cropped = Pixels(pixels.array[top : top + high, left : left + wide], form)
+        top, left, high, wide = self.place(*pixels.size, numbers)
+        cropped = pixels.cropped(top, left, high, wide)
+        cropped.form = form
         if self.box is None or (high, wide) == self.size:
             return cropped
         if self.box.approximate:
-            return Pixels(resize_pixels(cropped.interleaved(), self.size, self.box.filter), form)
-        resized = cropped.to_pillow().resize(self.size[::-1], FILTERS[self.box.filter])
-        return Pixels.of(resized)
+            return resized(cropped, self.size, self.box.filter)
+        exact = cropped.to_pillow().resize(self.size[::-1], FILTERS[self.box.filter])
+        return Pixels.of(exact, planar=True)
 
     def place(self, height: int, width: int, numbers: list[float]) -> tuple[int, int, int, int]:
         """The top, left, height and width of the part to keep."""

@@ -3,7 +3,10 @@
 Torchvision's dispatch costs a tenth as much as decoding a small photograph, all under the GIL.
 """
 
+import numpy as np
 from PIL import Image
+
+from streamkit.decode.pixels import Pixels
 
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
@@ -25,3 +28,14 @@ def center_crop(image: Image.Image, height: int, width: int) -> Image.Image | No
         return None
     left, top = round((image.width - width) / 2), round((image.height - height) / 2)
     return image.crop((left, top, left + width, top + height))
+
+
+def as_pillow(image: object, arrays: bool, tensors: bool) -> object:
+    """An 8-bit image marked to be handed on as a PIL image, if it is of a kind asked for."""
+    is_array = isinstance(image, np.ndarray) or getattr(image, "form", "") == "array"
+    if not (arrays if is_array else tensors):
+        return image
+    pixels = Pixels.of(np.atleast_3d(image) if isinstance(image, np.ndarray) else image)
+    if pixels is None or pixels.array.shape[2] not in (1, 3):
+        return image
+    return Pixels(pixels.array, "pil", pixels.reduction)

@@ -98,7 +98,9 @@ def mixed_sizes(photos, count, path):
             image.save(file := io.BytesIO(), "JPEG", quality=90)
             archive.writestr(f"images/class{index % 10}/{index:06}.jpg", file.getvalue())
             regions = image.convert("L").reduce(8).resize(size, Image.Resampling.BILINEAR)
-            regions.point(lambda level: level // 86).save(file := io.BytesIO(), "PNG", icc_profile=None)
+            regions.point(lambda level: level // 86).save(
+                file := io.BytesIO(), "PNG", icc_profile=None
+            )
             archive.writestr(f"masks/{index:06}.png", file.getvalue())
     return path
 

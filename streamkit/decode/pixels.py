@@ -1,6 +1,7 @@
 """An 8-bit image as an array, which stands for it in the form that a transform expects."""
 
 import sys
+from types import ModuleType
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -88,15 +89,27 @@ class Pixels:
         """A contiguous array with the channels last, which may be this one's own."""
         array = self.array
         if (padded := self.padded()) is not None:
-            if (cv2 := sys.modules.get("cv2")) is not None:  # five times as fast as Pillow
+            if (cv2 := _loaded_opencv()) is not None:
                 return cv2.cvtColor(padded, cv2.COLOR_RGBA2RGB)
             return _unpacked(_mapped(padded))
         if not self.is_planar:
             return np.ascontiguousarray(array)
+        if array.shape[2] == 3 and (cv2 := _loaded_opencv()) is not None:
+            return cv2.merge(list(self.planes))
         result = np.empty(array.shape, np.uint8)
         for channel, plane in enumerate(self.planes):  # four times as fast as one assignment
             result[..., channel] = plane
         return result
+
+    def planar(self, mirrored: bool = False) -> np.ndarray:
+        """The planes, in whatever strides are quickest to read from."""
+        cv2 = _loaded_opencv()
+        if cv2 is None or self.is_planar or self.array.shape[2] != 3:
+            return self.planes[..., ::-1] if mirrored else self.planes
+        array = self.interleaved()
+        planes = np.empty(self.planes.shape, np.uint8)
+        cv2.split(cv2.flip(array, 1) if mirrored else array, list(planes))
+        return planes
 
     def padded(self) -> np.ndarray | None:
         """The pixels with their fourth byte, if they lie as the JPEG decoder writes them."""
@@ -151,6 +164,12 @@ def from_planes(planes: np.ndarray) -> Image.Image:
     """The inverse of `to_planes`. The image has its own memory."""
     bands = [Image.frombuffer("L", plane.shape[::-1], plane, "raw", "L", 0, 1) for plane in planes]
     return Image.merge("RGB", bands) if len(bands) == 3 else bands[0].copy()
+
+
+def _loaded_opencv() -> ModuleType | None:
+    """OpenCV rearranges bytes several times as fast, which alone is not worth importing it for."""
+    cv2 = sys.modules.get("cv2")
+    return cv2 if hasattr(cv2, "split") else None
 
 
 def _unpacked(image: Image.Image) -> np.ndarray:

@@ -38,20 +38,28 @@ class BatchMaker:
         self._may_load = True
 
     def plan_for(self, indices: np.ndarray, trust_the_cache: bool) -> bool:
-        """Get ready to make these samples. Says whether that will run any of the user's code."""
-        self._may_load = not (
-            trust_the_cache and self.pipeline.origin.user_code and self.pipeline.is_cached(indices)
-        )
-        code = self.pipeline.user_code() if self._may_load else self.pipeline.user_steps()
-        if code or self._user_collates:
-            self._may_load = True
-        return bool(code) or self._user_collates
+        """Get ready to make these samples. Says whether that takes processes rather than threads."""
+        pipeline = self.pipeline
+        if pipeline.process_steps() or self._user_collates:
+            return True
+        if not pipeline.origin.user_code:
+            return False
+        self._may_load = not (trust_the_cache and pipeline.is_cached(indices))
+        return self._may_load
+
+    @property
+    def has_no_state(self) -> bool:
+        """Whether a worker from an earlier pass would make what a new one does."""
+        loads_afresh = self.pipeline.origin.user_code and self.pipeline.stage.cache is None
+        return self.pipeline.steps_are_known and not (self._user_collates or loads_afresh)
 
     def needs_only_tail(self, indices: np.ndarray) -> bool:
         return self._collate_fn is None and self.pipeline.needs_only_tail(indices)
 
     def ready_to_fork(self) -> None:
-        self.pipeline.ready_to_fork(self._randomness)
+        self._may_load = True
+        if self.pipeline.user_code() or self._user_collates:
+            self.pipeline.ready_to_fork(self._randomness)
 
     def __call__(self, request: BatchRequest) -> MadeBatch:
         """The batch. It has 0 samples if all were skipped, unless it must never be empty."""

@@ -13,6 +13,7 @@ import torch
 from streamkit.loading.allowance import PrefetchAllowance
 from streamkit.loading.batches import BatchMaker, MadeBatch
 from streamkit.loading.devices import DeviceMover
+from streamkit.loading.pool import WaitingWorkers
 from streamkit.loading.prefetch import Prefetcher, ReadyBatch
 from streamkit.loading.workers import Context, Worker, pickled
 from streamkit.memory.variables import measure
@@ -23,6 +24,9 @@ from streamkit.transforms.tail import flip
 
 # A cached batch of up to this many bytes is made in less time than it takes to change threads.
 _QUICK = 4 << 20
+# The samples in a pass from which forking pays, and the seconds for which idle workers are kept.
+_WORTH_FORKING = 512
+_WAIT = 2.0
 
 
 class Engine:
@@ -39,16 +43,18 @@ class Engine:
         workers: int,
         context: Context,
         allowance: PrefetchAllowance,
+        waiting: WaitingWorkers,
         mover: DeviceMover | None,
     ) -> None:
         self._maker = maker
         self._plan = plan
         self._context = context
         self._allowance = allowance
+        self._waiting = waiting
         self._mover = mover
         self._most_workers = workers
         self._count = 0
-        self._user_code = False
+        self._in_processes = False
         self._trusts_the_cache = True
         self._quick = False
         self._taken = 0
@@ -103,21 +109,22 @@ class Engine:
     def _start(self) -> None:
         self._started = True
         coming = self._plan.rest(self._taken)
-        self._user_code = self._maker.plan_for(coming, self._trusts_the_cache)
+        needs_processes = self._maker.plan_for(coming, self._trusts_the_cache)
+        may_start = not multiprocessing.current_process().daemon
+        self._in_processes = needs_processes or (may_start and self._processes_pay(len(coming)))
         self._count = self._most_workers
-        if self._user_code:
-            may_fork = not multiprocessing.current_process().daemon
-            self._count = min(self._count, len(self._plan)) if may_fork else 0
+        if self._in_processes:
+            self._count = min(self._count, len(self._plan)) if may_start else 0
         samples, weight = len(self._plan[self._taken].indices), self._maker.pipeline.weight
         self._allowance.observe(samples * weight.size, samples * weight.scratch)
-        small = 0 < samples * weight.size <= _QUICK and not self._user_code
+        small = 0 < samples * weight.size <= _QUICK and not self._in_processes
         self._quick = small and self._maker.needs_only_tail(coming)
         count = 0 if self._quick else self._count
         self._allowance.start(self, count)
         if not count:
             return
         makers: Sequence[Callable[[BatchRequest], MadeBatch]] = [self._maker] * count
-        if self._user_code:
+        if self._in_processes:
             self._start_workers()
             makers = self._workers
         self._prefetcher = Prefetcher(
@@ -128,7 +135,16 @@ class Engine:
             share=not self._workers,
         )
 
+    def _processes_pay(self, samples: int) -> bool:
+        """For known steps, which give the same in threads. Other start methods cost seconds."""
+        forks = self._context.get_start_method() == "fork"
+        return forks and samples >= _WORTH_FORKING and self._maker.pipeline.steps_hold_the_gil
+
     def _start_workers(self) -> None:
+        self._workers = self._waiting.take(self._maker.pipeline)
+        if len(self._workers) == self._count:
+            return
+        self._kill_workers()
         payload: BatchMaker | bytes = self._maker
         if self._context.get_start_method() == "fork":
             self._maker.ready_to_fork()
@@ -141,13 +157,19 @@ class Engine:
         prefetcher, self._prefetcher = self._prefetcher, None
         if prefetcher:
             prefetcher.stop()
-        while self._workers:
-            self._workers.pop().kill()
+        if self._workers and self._taken == len(self._plan) and self._maker.has_no_state:
+            self._waiting.keep(self._workers, self._maker.pipeline, _WAIT)
+            self._workers = []
+        self._kill_workers()
         if prefetcher:
             prefetcher.join()
         if self._started:
             self._started = False
             self._allowance.stop()
+
+    def _kill_workers(self) -> None:
+        while self._workers:
+            self._workers.pop().kill()
 
     def _finish(
         self, make: Callable[[BatchRequest], MadeBatch], request: BatchRequest

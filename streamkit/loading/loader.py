@@ -17,6 +17,7 @@ from streamkit.loading.batches import BatchMaker, Collate
 from streamkit.loading.devices import DeviceMover, usable
 from streamkit.loading.engine import Engine
 from streamkit.loading.facts import DatasetFacts
+from streamkit.loading.pool import WaitingWorkers
 from streamkit.loading.sampler import Sampler
 from streamkit.loading.workers import context_for
 from streamkit.memory import registry, system
@@ -122,11 +123,12 @@ class Loader:
     def _enrol(self) -> None:
         self._allowance = PrefetchAllowance()
         self._engines = registry.WeakRoll[Engine]()
+        self._waiting = WaitingWorkers()
         # At exit, a thread that is still inside torch would abort the interpreter.
-        weakref.finalize(self, _stop, self._engines)
+        weakref.finalize(self, _stop, self._engines, self._waiting)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_allowance": None, "_engines": None}
+        return {**vars(self), "_allowance": None, "_engines": None, "_waiting": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -142,7 +144,9 @@ class Loader:
         pipeline = pipeline_of(self.dataset)
         maker = BatchMaker(pipeline, self._collate_fn, self._schedule.keeps_step)
         mover = None if self._device is None else DeviceMover(self._device)
-        engine = Engine(maker, plan, self.num_workers, self._context, self._allowance, mover)
+        engine = Engine(
+            maker, plan, self.num_workers, self._context, self._allowance, self._waiting, mover
+        )
         self._engines.add(engine)
         yield from self._pass(engine, plan, mover)
         self._report_skips(pipeline)
@@ -172,7 +176,7 @@ class Loader:
 
         Example: ``with sk.Loader(data) as loader: ...`` closes it at the end.
         """
-        _stop(self._engines)
+        _stop(self._engines, self._waiting)
         self._allowance.release()
 
     def __enter__(self) -> "Loader":
@@ -217,6 +221,7 @@ class Loader:
             warnings.warn(f"{message} dataset.check() gives each one's fault.", stacklevel=3)
 
 
-def _stop(engines: registry.WeakRoll[Engine]) -> None:
+def _stop(engines: registry.WeakRoll[Engine], waiting: WaitingWorkers) -> None:
     for engine in engines:
         engine.stop()
+    waiting.release()

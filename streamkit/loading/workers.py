@@ -1,6 +1,6 @@
 """Worker processes, for user code that may hold the GIL or draw from global generators.
 
-Batches come back through a pipe, so the size of /dev/shm does not matter.
+Batches come back through a pipe, and their 8-bit images through a mailbox.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import traceback
 import warnings
 from multiprocessing.connection import Connection, wait
@@ -22,10 +23,12 @@ import torch
 from streamkit.cache import codec
 from streamkit.errors import MemoryBudgetError, StreamkitError
 from streamkit.loading.batches import BatchMaker, MadeBatch
+from streamkit.loading.mailbox import Mailbox
 from streamkit.memory import system
 from streamkit.memory.ledger import ledger
 from streamkit.pipeline.batching import PixelBatch
 from streamkit.sampling.schedule import BatchRequest
+from streamkit.transforms.randomness import own_the_process
 from streamkit.util.units import format_size
 
 # A pipe buffers each message whole, so large arrays go in pieces.
@@ -75,6 +78,7 @@ class Worker:
             warnings.filterwarnings("ignore", "This process .* is multi-threaded")
             self._process.start()
         theirs.close()
+        self._last_posted: object = None
 
     def __call__(self, request: BatchRequest) -> MadeBatch:
         try:
@@ -91,12 +95,18 @@ class Worker:
         if isinstance(reply.result, Exception):
             raise reply.result from WorkerTraceback(f"\n{reply.trace}")
         assert isinstance(reply.result, MadeBatch)
+        if isinstance(batch := reply.result.batch, PixelBatch):
+            self._last_posted = batch.pixels  # so that the mailbox stays mapped
         return reply.result
+
+    def is_alive(self) -> bool:
+        return bool(self._process.is_alive())
 
     def kill(self) -> None:
         """End the process. It holds nothing that needs saving, and its locks die with it."""
         self._process.kill()
         self._process.join()
+        self._last_posted = None
 
     def _death(self, request: BatchRequest) -> StreamkitError:
         self._process.join(5)
@@ -128,7 +138,10 @@ def _serve(pipe: Connection, inherited: Connection | None, maker: BatchMaker | b
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the loader decides what an interrupt means
     gc.freeze()  # collecting inherited objects would copy their pages, and run their finalizers
     torch.set_num_threads(1)
-    warned = _collect_warnings()
+    if (cv2 := sys.modules.get("cv2")) is not None:
+        cv2.setNumThreads(0)  # its threads would spin, on cores that other workers need
+    own_the_process()
+    warned, mailbox = _collect_warnings(), Mailbox()
     parent = multiprocessing.parent_process()
     assert parent is not None
     with contextlib.suppress(EOFError, OSError):
@@ -137,7 +150,7 @@ def _serve(pipe: Connection, inherited: Connection | None, maker: BatchMaker | b
             try:
                 maker = pickle.loads(maker) if isinstance(maker, bytes) else maker
                 assert not isinstance(maker, bytes)
-                parts = codec.encode(_Reply(_whole(maker(request)), warned))
+                parts = codec.encode(_Reply(_posted(maker(request), mailbox), warned))
             except Exception as error:
                 parts = codec.encode(_Reply(_portable(error), warned, traceback.format_exc()))
             warned.clear()
@@ -157,9 +170,9 @@ def _collect_warnings() -> list[_Warning]:
     return warned
 
 
-def _whole(made: MadeBatch) -> MadeBatch:
+def _posted(made: MadeBatch, mailbox: Mailbox) -> MadeBatch:
     if isinstance(made.batch, PixelBatch):
-        made.batch.pixels = made.batch.pixels[:]
+        made.batch.pixels = mailbox.post(made.batch.pixels)
     return made
 
 

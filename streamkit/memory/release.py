@@ -50,7 +50,7 @@ def release(cache: bool = True, *, history: bool = True) -> Released:
         print(sk.release())
     """
     ram, reserved = process_bytes(), gpu.reserved()
-    for holder in registry.holders:
+    for holder in [*registry.running, *registry.holders]:  # a stopped pass leaves its workers idle
         if holder.kind == PREFETCH:
             holder.release()
     if cache:

@@ -83,6 +83,7 @@ class BatchRun:
         self._seeds = seeds
         self._relabels = labels is not None and labels.transform is not None
         self._steps_are_known = not (self._plan.user_steps or self._relabels)
+        self._steps_fit_threads = not (self._plan.process_steps or self._relabels)
 
     def samples(self) -> Samples:
         """Whole samples, with every step run as it is written."""
@@ -266,11 +267,11 @@ class BatchRun:
             return
         randomness = self._seeds.randomness
         loads_with_user_code = self._stage.origin.user_code and self._seeds.may_load
-        if self._steps_are_known and not loads_with_user_code:
+        if self._steps_fit_threads and not loads_with_user_code:
             yield Draws(), randomness.of_thread()
             return
         with randomness.of_process().borrowed() as shared:
-            yield shared, randomness.of_thread() if self._steps_are_known else shared
+            yield shared, randomness.of_thread() if self._steps_fit_threads else shared
 
     @contextlib.contextmanager
     def _blaming(self, position: int) -> Iterator[None]:

@@ -117,12 +117,26 @@ class Pipeline:
 
     def user_code(self) -> list[str]:
         """What keeps this pipeline out of threads: code that may hold the GIL or draw numbers."""
-        return [*self.origin.user_code, *self.user_steps()]
+        return [*self.origin.user_code, *self.process_steps()]
 
-    def user_steps(self) -> list[str]:
+    def process_steps(self) -> list[str]:
         """The part of `user_code` that runs even for a cached sample."""
-        relabels = self.labels is not None and self.labels.transform is not None
-        return [step.name for step in self.plan.user_steps] + ["target_transform"] * relabels
+        return [step.name for step in self.plan.process_steps] + [
+            "target_transform"
+        ] * self._relabels
+
+    @property
+    def steps_are_known(self) -> bool:
+        return not (self.plan.user_steps or self._relabels)
+
+    @property
+    def steps_hold_the_gil(self) -> bool:
+        """Whether each sample runs enough Python that threads would mostly wait for one another."""
+        return self.plan.crop is None and not self.plan.is_only_tail
+
+    @property
+    def _relabels(self) -> bool:
+        return self.labels is not None and self.labels.transform is not None
 
     def is_cached(self, indices: np.ndarray) -> bool:
         return self.stage.cache is not None and not len(self.stage.missing(self.rows_at(indices)))

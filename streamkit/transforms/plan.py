@@ -11,6 +11,7 @@ from streamkit.decode.image import SpareResolution
 from streamkit.decode.pixels import Form, Pixels
 from streamkit.decode.roles import Role
 from streamkit.transforms.adapters import steps_of
+from streamkit.transforms.kernels.opencv import opencv
 from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import Frame, Sample, Spatial
 from streamkit.transforms.settings import settings_of
@@ -55,6 +56,7 @@ class Plan:
             self._go_fast(options.caches_head)
         self.key = repr([options.fast, *(_signature(step) for step in self.head)])
         self.user_steps = [step for step in rest if not step.known]
+        self.process_steps = [step for step in rest if step.draws_globally or not step.known]
         self.moves = any(step.moves for step in self.steps)
         self.crop: BatchCrop | None = None
         if self.middle and options.draws_by_batch and not self.erasers:
@@ -172,6 +174,8 @@ class Plan:
     def _go_fast(self, caches_head: bool) -> None:
         for step in (*self.head, *self.middle):
             step.go_fast()
+        if any(step.has_kernel for step in self.middle):
+            opencv()  # now, so that workers inherit it
         first = next((step for step in self.middle if not step.converts), None)
         if caches_head and not self.head and first and (shrinker := first.shrinker()):
             self.head = [shrinker]

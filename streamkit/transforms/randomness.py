@@ -75,7 +75,6 @@ class KeepsGenerators(Protocol):
 class Draws:
     """Where steps draw from when nobody gives a seed: the generators as they are."""
 
-    is_private = False
     generator = torch.default_generator
 
     def seed(self, seed: int) -> None:
@@ -89,10 +88,8 @@ class Draws:
 class ThreadDraws(Draws):
     """Generators of one thread's own, so that known steps can run beside a model in training."""
 
-    is_private = True
-
     def __init__(self) -> None:
-        self.generator = torch.Generator()
+        self.generator = torch.default_generator if _owns_the_process else torch.Generator()
         self.streams = Streams()
         self._kept: dict[object, Any] = {}
 
@@ -101,6 +98,8 @@ class ThreadDraws(Draws):
         self.streams.seed(seed)
 
     def redirected(self) -> contextlib.AbstractContextManager[object]:
+        if self.generator is torch.default_generator:
+            return contextlib.nullcontext()
         return _Redirect(self.generator)
 
     def own(self, key: object, make: Callable[[], T]) -> T:
@@ -182,6 +181,13 @@ class _Borrowing(threading.local):
 
 _borrowing = _Borrowing()
 _bound_worker: object = None
+_owns_the_process = False
+
+
+def own_the_process() -> None:
+    """In a worker nothing else draws from torch, so draws need no redirecting, which is slow."""
+    global _owns_the_process
+    _owns_the_process = True
 
 
 def reseed_in_dataloader_worker(libraries: Sequence[KeepsGenerators]) -> None:

@@ -29,7 +29,8 @@ class Step:
     """A callable about which nothing is known. Adapters subclass it to say more.
 
     Attributes:
-        known: It is a library's own code, which draws only from what `Draws` provides.
+        known: It is a library's own code, whose result depends only on its settings and draws.
+        draws_globally: It may draw from generators that `ThreadDraws` does not stand in for.
         random: True or False where that is known.
         moves: It may move pixels, so that a mask would have to follow.
         cacheable: It is deterministic and keeps 8-bit pixels.
@@ -47,6 +48,7 @@ class Step:
     """
 
     known = False
+    draws_globally = False
     random: bool | None = None
     moves = False
     cacheable = False

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from streamkit.decode.pixels import Form
+from streamkit.decode.pixels import Form, Pixels
 from streamkit.util.threads import split_over_threads
 
 Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
@@ -168,6 +168,10 @@ def erase(images: torch.Tensor, patches: Sequence[Sequence[Patch]]) -> None:
             images[position, :, rows, columns] = values
 
 
+def copy_into(target: np.ndarray, pixels: ImageStack) -> None:
+    _fill(target, pixels, slice(None), None)
+
+
 def _fill(target: np.ndarray, pixels: ImageStack, rows: slice, flips: np.ndarray | None) -> None:
     flips = None if flips is None else flips[rows]
     if not isinstance(pixels, SeparateImages) or target[0].size < _LARGE:
@@ -175,7 +179,8 @@ def _fill(target: np.ndarray, pixels: ImageStack, rows: slice, flips: np.ndarray
         return
     for at, image in enumerate(pixels.images[rows]):
         mirrored, upended = (False, False) if flips is None else flips[at]
-        target[at] = image[:, :: -1 if upended else 1, :: -1 if mirrored else 1]
+        planes = Pixels.from_planes(image, "tensor").planar(mirrored)
+        target[at] = planes[:, ::-1] if upended else planes
 
 
 def flip(images: np.ndarray, flips: np.ndarray | None) -> np.ndarray:

@@ -36,13 +36,13 @@ class TimmAdapter(Adapter):
 
 
 class TimmStep(Step):
+    known = True
     takes = "image"
 
     def __init__(self, transform: Transform) -> None:
         super().__init__(transform)
         self.kind = kind = class_in(_PACKAGE, transform)
-        self.random = kind in RANDOM
-        self.known = not self.random
+        self.random = self.draws_globally = kind in RANDOM
         self.cacheable = kind in CACHEABLE
         self.batchable = kind in BATCHABLE
         self.erases = kind == "RandomErasing" and str(transform.device) == "cpu"

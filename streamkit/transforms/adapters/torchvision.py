@@ -5,6 +5,7 @@ importing torchvision costs seconds and 150 MB, which data without images should
 """
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,12 +13,14 @@ import torch
 from PIL import Image
 
 from streamkit.decode.pixels import Form, Pixels, restored
+from streamkit.decode.resize import resized
 from streamkit.decode.roles import Role, role_by_type
 from streamkit.transforms.adapters.torchvision_kernels import KERNELS, erased_patches
 from streamkit.transforms.kernels import pillow
 from streamkit.transforms.kernels.batch_crop import DrawnCrop, RandomBox
 from streamkit.transforms.kernels.canvas import off_canvas, on_canvas
 from streamkit.transforms.kernels.opencv import opencv
+from streamkit.transforms.kernels.resize import quickly_resized
 from streamkit.transforms.kernels.shrink import ShrinkForCrop
 from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import Sample, Spatial, has_channels_last, height_and_width
@@ -135,8 +138,8 @@ class TorchvisionStep(Step):
         forms = self._forms_after(before)
         crop, box = self.transform, None
         if self.kind == "RandomResizedCrop" and self._filter in pillow.FILTERS:
-            quickly = approximate or self.fast
-            box = RandomBox(tuple(crop.scale), tuple(crop.ratio), self._filter, quickly)
+            resize = quickly_resized if self.fast else resized if approximate else None
+            box = RandomBox(tuple(crop.scale), tuple(crop.ratio), self._filter, resize)
             if not (approximate and crop.antialias is True):  # tensors are resized another way
                 forms = {start: form for start, form in forms.items() if form == "pil"}
         elif self.kind != "RandomCrop" or crop.padding or crop.pad_if_needed:
@@ -201,7 +204,7 @@ class TorchvisionStep(Step):
         if not self.random:
             return self.transform(value)
         with draws.redirected():
-            return self.transform(value)
+            return self._quicker(value)
 
     def _could_use_kernels(self) -> bool:
         if self.kind in ("Resize", "RandomResizedCrop"):
@@ -209,6 +212,16 @@ class TorchvisionStep(Step):
             return self._filter in pillow.FILTERS and self.transform.antialias is True
         fill = getattr(self.transform, "fill", None)
         return (self.kind in ON_CANVAS or self.kind in KERNELS) and not isinstance(fill, dict)
+
+    @functools.cached_property
+    def _quicker(self) -> Transform:
+        """V1's automatic policies build a table of tensors for each image, and it never changes."""
+        table = getattr(self.transform, "_augmentation_space", None)
+        if not self.known or table is None:
+            return self.transform
+        own = copy.copy(self.transform)
+        vars(own)["_augmentation_space"] = _Remembered(table)
+        return own
 
     @property
     def _filter(self) -> str:
@@ -363,6 +376,21 @@ class V2Step(TorchvisionStep):
 
     def _converts_to_tensor(self, form: Form) -> bool:
         return form != "tensor"
+
+
+class _Remembered:
+    """A function with its last result kept. Unlike ``functools.cache``, it can be pickled."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function = function
+        self._last: tuple[object, object] = (None, None)
+
+    def __call__(self, *arguments: object) -> object:
+        given, result = self._last
+        if given != arguments:
+            result = self._function(*arguments)
+            self._last = arguments, result
+        return result
 
 
 def _preset_as_steps(preset: Transform) -> Transform:

@@ -1,12 +1,12 @@
 """The two commonest random steps, with a batch's numbers drawn at once."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from streamkit.decode.pixels import Form, Pixels
-from streamkit.decode.resize import resized
 from streamkit.transforms.kernels.pillow import FILTERS
 from streamkit.util.hashing import uniforms
 
@@ -21,7 +21,7 @@ class RandomBox:
     scale: tuple[float, float]
     ratio: tuple[float, float]
     filter: str
-    approximate: bool
+    resize: Callable[[Pixels, tuple[int, int], str], Pixels] | None  # None for Pillow's own
 
     def choose(self, height: int, width: int, numbers: list[float]) -> tuple[int, int] | None:
         (least, most), (narrowest, widest) = self.scale, self.ratio
@@ -61,8 +61,8 @@ class DrawnCrop:
         cropped.form = form
         if self.box is None or (high, wide) == self.size:
             return cropped
-        if self.box.approximate:
-            return resized(cropped, self.size, self.box.filter)
+        if self.box.resize is not None:
+            return self.box.resize(cropped, self.size, self.box.filter)
         exact = cropped.to_pillow().resize(self.size[::-1], FILTERS[self.box.filter])
         return Pixels.of(exact, planar=True)
 

@@ -10,9 +10,9 @@ from typing import Any
 from PIL import Image, ImageFilter
 
 from streamkit.decode.pixels import Pixels
-from streamkit.decode.resize import resized
 from streamkit.transforms.kernels import colour
 from streamkit.transforms.kernels.opencv import opencv
+from streamkit.transforms.kernels.resize import quickly_resized
 from streamkit.transforms.kernels.warp import warp
 
 _FILTERS: dict[int | None, str] = {
@@ -53,7 +53,7 @@ class Canvas(Image.Image):
     ) -> Image.Image:
         if not self._fast or more or named or resample not in _FILTERS:
             return super().resize(size, resample, *more, **named)
-        return self._with(resized(self.pixels, (size[1], size[0]), _FILTERS[resample]))
+        return self._with(quickly_resized(self.pixels, (size[1], size[0]), _FILTERS[resample]))
 
     def transpose(self, method: Image.Transpose) -> Image.Image:
         if self._cv2 is None or method not in _FLIP_CODES:

@@ -6,6 +6,7 @@ which is written last, so a writer that dies leaves nothing half-made.
 """
 
 import contextlib
+import itertools
 import mmap
 import os
 import zlib
@@ -21,6 +22,9 @@ ALIGN = 64
 _GENERATION, _SIZE, _CLOSED, _HEADER = range(4)
 _COLUMNS = 4
 _WORTH_CUTTING = 4 << 20
+# Entries up to this size are written in one call, since each call lets go of the GIL.
+_WORTH_JOINING = 64 << 10
+_ZEROS = memoryview(bytes(ALIGN))
 
 # From an entry's first bytes, its length and its tag, the sizes of its parts.
 Cut = Callable[[bytearray, int, int], list[int]]
@@ -35,7 +39,7 @@ class Entry(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(len(part) for part in self.parts)
+        return sum(map(len, self.parts))
 
 
 class InPlace(NamedTuple):
@@ -98,6 +102,10 @@ class Store:
     def has(self, slots: np.ndarray | slice | int) -> np.ndarray:
         return self._lengths[slots] > 0
 
+    def are_tagged(self, slots: np.ndarray) -> bool:
+        """Whether all are present, and none has the tag 0."""
+        return np.count_nonzero(np.minimum(self._lengths[slots], self._tags[slots])) == len(slots)
+
     def get(self, slot: int, cut: Cut | None = None) -> Entry | None:
         """A private copy of an entry. `cut` chooses its parts, which are then freed one by one."""
         generation, length = self.generation, int(self._lengths[slot])
@@ -125,7 +133,7 @@ class Store:
             return None
         generation = self.generation
         lengths = self._lengths[slots]
-        if not lengths.all():
+        if np.count_nonzero(lengths) < len(slots):
             return None
         return InPlace(self._data, self._offsets[slots], lengths, self._tags[slots], generation)
 
@@ -135,26 +143,39 @@ class Store:
             return list(entries)
         if self._data is not None:
             room = min(room, len(self._data) - self.size)
-        refused = []
+        accepted, refused = {}, []
         for entry in entries:
             if 0 < self._lengths[entry.slot] <= self.size - self._offsets[entry.slot] <= self.size:
                 continue
-            offset = position = self.size
-            padded = -(-entry.size // ALIGN) * ALIGN
-            if padded > room:
+            if (padded := _padded(entry.size)) > room:
                 refused.append(entry)
-                continue
-            self._lengths[entry.slot] = 0
-            for part in entry.parts:
-                files.write_at(self.file.fd, part, self._start + position)
-                position += len(part)
-            room -= padded
-            self._header[_SIZE] = offset + padded
-            self._offsets[entry.slot], self._tags[entry.slot] = offset, entry.tag
-            if self._checked:
-                self._sums[entry.slot] = _checksum(entry)
-            self._lengths[entry.slot] = position - offset
+            elif entry.slot not in accepted:
+                accepted[entry.slot] = entry
+                room -= padded
+        if accepted:
+            self._append(list(accepted.values()))
         return refused
+
+    def _append(self, entries: list[Entry]) -> None:
+        slots = [entry.slot for entry in entries]
+        sizes = [entry.size for entry in entries]
+        *offsets, end = itertools.accumulate(map(_padded, sizes), initial=self.size)
+        self._lengths[slots] = 0
+        parts: list[memoryview] = []
+        for entry, size in zip(entries, sizes, strict=True):
+            parts += [*entry.parts, _ZEROS[: -size % ALIGN]]
+        if max(sizes) <= _WORTH_JOINING:
+            parts = [memoryview(b"".join(parts))]
+        position = self._start + offsets[0]
+        for part in filter(len, parts):
+            files.write_at(self.file.fd, part, position)
+            position += len(part)
+        self._header[_SIZE] = end
+        self._offsets[slots] = offsets
+        self._tags[slots] = [entry.tag for entry in entries]
+        if self._checked:
+            self._sums[slots] = list(map(_checksum, entries))
+        self._lengths[slots] = sizes
 
     def truncate(self, size: int) -> None:
         """Drop the newest entries until `size` bytes remain, and give their memory back."""
@@ -176,6 +197,10 @@ class Store:
         """Empty the store for good, in every process that has it open."""
         self._header[_CLOSED] = 1
         self.truncate(0)
+
+
+def _padded(size: int) -> int:
+    return size + -size % ALIGN
 
 
 def _map_whole(file: SharedFile, capacity: int) -> mmap.mmap | None:

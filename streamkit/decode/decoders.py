@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
 import torch
 
 from streamkit.decode import arrays, image, media
@@ -24,6 +25,7 @@ class DecodeOptions(NamedTuple):
     mapping: MaskMapping | None = None
     mono: bool = False
     rate: int | None = None
+    channels_last: bool = False  # in memory, which changes no value
 
 
 class Encoded(NamedTuple):
@@ -79,6 +81,9 @@ def _image(file: Encoded) -> torch.Tensor:
     options = file.options.image
     if options.keep_depth:
         planes = image.decode_deep(file.data, file.name, options)
+    elif file.options.channels_last:
+        pixels = image.decode_pixels(file.data, file.name, options, lambda height, width: 1)
+        planes = np.require(pixels.interleaved(), requirements="W").transpose(2, 0, 1)
     else:
         planes = to_planes(image.decode_image(file.data, file.name, options))
     return tv_tensors.Image(torch.from_numpy(planes))

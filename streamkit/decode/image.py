@@ -169,8 +169,10 @@ def decode_mask(
     wide = values.itemsize > 1 or any(not 0 <= new < 256 for new in (mapping or {}).values())
     kept = values[..., 0] if by_colour else values
     mask = kept.astype(np.float32 if kept.dtype.kind == "f" else np.int32 if wide else np.uint8)
+    if not mapping:
+        return mask
     unknown = np.full(mask.shape, by_colour)
-    for old, new in (mapping or {}).items():
+    for old, new in mapping.items():
         where = (values == old).all(axis=2) if by_colour else values == old
         mask[where], unknown[where] = new, False
     if unknown.any():

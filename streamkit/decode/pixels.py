@@ -88,6 +88,8 @@ class Pixels:
     def interleaved(self) -> np.ndarray:
         """A contiguous array with the channels last, which may be this one's own."""
         array = self.array
+        if array.flags.c_contiguous:
+            return array
         if (padded := self.padded()) is not None:
             if (cv2 := _loaded_opencv()) is not None:
                 return cv2.cvtColor(padded, cv2.COLOR_RGBA2RGB)
@@ -101,14 +103,23 @@ class Pixels:
             result[..., channel] = plane
         return result
 
-    def planar(self, mirrored: bool = False) -> np.ndarray:
-        """The planes, in whatever strides are quickest to read from."""
+    def write_planes(self, target: np.ndarray, mirrored: bool = False) -> None:
+        """Copy the image into a contiguous channels-first array of any type."""
         cv2 = _loaded_opencv()
         if cv2 is None or self.is_planar or self.array.shape[2] != 3:
-            return self.planes[..., ::-1] if mirrored else self.planes
+            target[...] = self.planes[..., ::-1] if mirrored else self.planes
+            return
         array = self.interleaved()
-        planes = np.empty(self.planes.shape, np.uint8)
+        planes = target if target.dtype == np.uint8 else np.empty(target.shape, np.uint8)
         cv2.split(cv2.flip(array, 1) if mirrored else array, list(planes))
+        if planes is not target:
+            target[...] = planes
+
+    def planar(self) -> np.ndarray:
+        """A contiguous array with the channels first, which may be this one's own."""
+        if (planes := self.planes).flags.c_contiguous:
+            return planes
+        self.write_planes(planes := np.empty(planes.shape, np.uint8))
         return planes
 
     def padded(self) -> np.ndarray | None:
@@ -131,7 +142,8 @@ class Pixels:
         if self.form == "array":
             array = self.interleaved()
             return array.copy() if np.may_share_memory(array, self.array) else array
-        tensor = torch.from_numpy(self.planes.copy())
+        self.write_planes(planes := np.empty(self.planes.shape, np.uint8))
+        tensor = torch.from_numpy(planes)
         if self.form == "tensor":
             return tensor
         from torchvision import tv_tensors
@@ -141,7 +153,7 @@ class Pixels:
     def to_pillow(self) -> Image.Image:
         height, width, channels = self.array.shape
         if self.is_planar or channels == 1:
-            image = from_planes(np.ascontiguousarray(self.planes))
+            image = from_planes(self.planar())
         elif (padded := self.padded()) is not None:
             image = _mapped(padded).convert("RGB")
         else:

@@ -38,7 +38,7 @@ class BatchMaker:
         self._may_load = True
 
     def plan_for(self, indices: np.ndarray, trust_the_cache: bool) -> bool:
-        """Get ready to make these samples. Says whether that takes processes rather than threads."""
+        """Get ready to make these samples. Says whether that takes worker processes."""
         pipeline = self.pipeline
         if pipeline.process_steps() or self._user_collates:
             return True

@@ -179,7 +179,8 @@ class Engine:
         if not isinstance(batch, PixelBatch):
             size = measure(batch)[0]
             return ReadyBatch(batch, count, size, copies * size)
-        pixels, rest = math.prod(batch.pixels.shape), measure(batch.rest)[0]
+        pixels = math.prod(batch.pixels.shape)
+        rest = 0 if batch.collated else measure(batch.rest)[0]  # labels alone weigh nothing
         scratch = copies * (pixels + rest)
         if self._mover and self._mover.takes_pixels:
             # Pinned buffers are rounded up to a power of two.

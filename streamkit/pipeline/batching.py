@@ -168,7 +168,7 @@ class BatchRun:
         )
         made = {}
         for position, sample in samples:
-            with self._blaming(position):
+            try:
                 self._hand_over(sample)
                 cropped = None
                 if crop and (pixels := Pixels.of(sample.value)):
@@ -179,14 +179,19 @@ class BatchRun:
                     run(plan.middle, sample, draws)
                 else:
                     sample.value = cropped
-                plan.isolate_for_tail(sample)
-                if plan.erasers:
-                    plan.draw_patches(sample, draws)
-                if self._relabels:
-                    self._add_label(position, sample)
-                plan.voice_doubts(sample)
+                self._ready_for_tail(position, sample, draws)
                 made[position] = sample
+            except Exception as error:
+                self._fail(position, error)
         return made
+
+    def _ready_for_tail(self, position: int, sample: Sample, draws: Draws) -> None:
+        self._plan.isolate_for_tail(sample)
+        if self._plan.erasers:
+            self._plan.draw_patches(sample, draws)
+        if self._relabels:
+            self._add_label(position, sample)
+        self._plan.voice_doubts(sample)
 
     def _stacked(self, made: dict[int, Sample]) -> PixelBatch | None:
         images = [sample.value for sample in made.values() if isinstance(sample.value, Pixels)]
@@ -242,7 +247,7 @@ class BatchRun:
         """The head's result for each position that is not skipped."""
         for position, sample in zip(part, self._each(part, loading), strict=True):
             if isinstance(sample, Exception):
-                self._faults.fail(int(self._rows[position]), sample)
+                self._fail(position, sample)
             else:
                 yield position, sample
 
@@ -278,7 +283,10 @@ class BatchRun:
         try:
             yield
         except Exception as error:
-            self._faults.fail(int(self._rows[position]), error)
+            self._fail(position, error)
+
+    def _fail(self, position: int, error: Exception) -> None:
+        self._faults.fail(int(self._rows[position]), error)
 
     def _seed(self, draws: Draws, position: int, purpose: int = 0) -> None:
         if self._seeds is not None:

@@ -267,6 +267,7 @@ class _Unstored:
 def _copy_for_another_head(sample: Sample) -> Sample:
     spare = copy.copy(sample)
     spare.doubts = []
+    spare.forget_layout()
     if not sample.lone:
         spare.value = detached(sample.value, everything=True)
     return spare

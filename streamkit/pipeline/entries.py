@@ -81,7 +81,7 @@ def encode(slot: int, sample: Sample, planar: bool) -> Entry:
         return Entry(slot, codec.frame(codec.encode(stored)), _PICKLE)
     height, width, channels = pixels.array.shape
     layout = Layout(pixels.form, planar, channels, height, width)
-    flat = (np.ascontiguousarray(pixels.planar()) if planar else pixels.interleaved()).reshape(-1)
+    flat = (pixels.planar() if planar else pixels.interleaved()).reshape(-1)
     sample.value = layout.pixels(flat, pixels.reduction)
     rest = []
     if sample.frame or pixels.reduction:

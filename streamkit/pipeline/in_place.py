@@ -20,7 +20,9 @@ class CachedImages:
     @classmethod
     def find(cls, store: Store, slots: np.ndarray) -> "CachedImages | None":
         found = store.view(slots)
-        return cls(store, found) if found is not None and found.tags.all() else None
+        if found is None or np.count_nonzero(found.tags) < len(slots):
+            return None
+        return cls(store, found)
 
     @property
     def intact(self) -> bool:
@@ -31,8 +33,8 @@ class CachedImages:
 
     def layout(self) -> Layout | None:
         """The layout of them all, if they have one."""
-        tags = self._found.tags
-        return Layout.of(int(tags[0])) if (tags == tags[0]).all() else None
+        tags = set(self._found.tags.tolist())
+        return Layout.of(tags.pop()) if len(tags) == 1 else None
 
     def samples(self, roles: Roles) -> list[Sample] | None:
         """None if a release got there first."""
@@ -51,7 +53,7 @@ class CachedImages:
     def extras(self, sizes: list[int] | int) -> list[Extras] | None:
         """What follows each image of `sizes` bytes. None if a release got there first."""
         data, offsets, lengths, _, _ = self._found
-        if (lengths == sizes).all():
+        if not np.count_nonzero(lengths - sizes):
             return [NO_EXTRAS] * len(offsets)
         bounds = zip((offsets + sizes).tolist(), (offsets + lengths).tolist(), strict=True)
         pickles = [data[start:stop].copy() for start, stop in bounds]

@@ -12,7 +12,6 @@ from streamkit.errors import StreamkitError
 from streamkit.memory import registry
 from streamkit.pipeline.batching import BatchRun, Seeds
 from streamkit.pipeline.cached_stage import CachedStage, CachePolicy, Origin
-from streamkit.pipeline.in_place import CachedImages
 from streamkit.pipeline.labels import Labels
 from streamkit.pipeline.skipping import FaultPolicy
 from streamkit.records.foreign import ForeignRecords, MapDataset
@@ -160,7 +159,7 @@ class Pipeline:
         cache = self.stage.cache
         if cache is None or not self.plan.is_only_tail:
             return False
-        return CachedImages.find(cache.ram, self.records.slots(self.rows_at(indices))) is not None
+        return cache.ram.are_tagged(self.records.slots(self.rows_at(indices)))
 
     @property
     def weight(self) -> Weight:

@@ -67,7 +67,10 @@ class JoinedRecords(Records[Files]):
     def decode(self, row: int, raw: Files, spare: object) -> object:
         sample: dict[str, object] = {}
         for name in self._fields:
-            sample.update(self._decode_field(name, row, raw.pop(name)))
+            file = raw.pop(name)
+            if file is not None and spare is not None:  # the first step wants an array
+                file = file._replace(options=file.options._replace(channels_last=True))
+            sample.update(self._decode_field(name, row, file))
         if self._same_size:
             self._check_sizes(row, sample)
         if self._matched.labelled:

@@ -226,6 +226,8 @@ class Plan:
 def run(steps: Sequence[Step], sample: Sample, draws: Draws) -> None:
     for step in steps:
         step(sample, draws)
+        if not step.known:
+            sample.forget_layout()
 
 
 def _what_they_take(steps: Sequence[Step]) -> str:

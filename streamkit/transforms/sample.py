@@ -46,7 +46,7 @@ class Sample:
         doubts: What the user must be told if the transform moves pixels.
     """
 
-    __slots__ = ("doubts", "frame", "lone", "patches", "roles", "value")
+    __slots__ = ("_settled", "doubts", "frame", "lone", "patches", "roles", "value")
 
     def __init__(
         self, value: object, roles: Roles, lone: bool = False, frame: Frame | None = None
@@ -56,6 +56,8 @@ class Sample:
         self.lone = lone
         self.frame = frame
         self.doubts: list[str] = []
+        # A `value` whose roles were settled, and what was found in it.
+        self._settled: tuple[object, dict[Path, Spatial]] | None = None
         self.patches: list[Patch] | None = None
 
     def whole(self) -> object:
@@ -67,14 +69,18 @@ class Sample:
         """Let the steps that follow see only this value."""
         if image.path:
             self.frame = Frame(replaced(self.value, image.path, None), image.path)
-        self.value, self.lone = image.data, True
+        self.value, self.lone, self._settled = image.data, True, None
 
     def rejoin(self) -> None:
         """The inverse of `isolate`."""
         self.value, self.lone, self.frame = self.whole(), False, None
 
     def put(self, path: Path, data: object) -> None:
+        found = self._still_settled()
         self.value = replaced(self.value, path, data)
+        self._settled = None
+        if found is not None and path in found:
+            self._settled = self.value, {**found, path: Spatial(path, data, self.roles[path])}
 
     def role_at(self, path: Path) -> Role | None:
         """A role holds for all that lies within its field, and in each item of a list of crops."""
@@ -88,6 +94,8 @@ class Sample:
 
         `names` are the roles that a library itself gives to fields of certain names.
         """
+        if not skip and (found := self._still_settled()) is not None:
+            return list(found.values())
         return list(self._candidates(names, skip))
 
     def spatial(self, names: Mapping[str, Role], skip: Collection[str] = ()) -> list[Spatial]:
@@ -97,7 +105,16 @@ class Sample:
             found = self._settle(found)
         if any(self.roles.get(value.path) is not value.role for value in found):
             self.roles = {**self.roles, **{value.path: value.role for value in found}}
-        return [value for value in found if value.role is not Role.PLAIN]
+        found = [value for value in found if value.role is not Role.PLAIN]
+        self._settled = None if skip else (self.value, {value.path: value for value in found})
+        return found
+
+    def forget_layout(self) -> None:
+        """Call this after unknown code has had the sample, for it may change a dict in place."""
+        self._settled = None
+
+    def _still_settled(self) -> dict[Path, Spatial] | None:
+        return self._settled[1] if self._settled and self._settled[0] is self.value else None
 
     def _candidates(self, names: Mapping[str, Role], skip: Collection[str]) -> Iterator[Spatial]:
         for path, data in leaves(self.value):

@@ -17,7 +17,7 @@ Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 
 # Values converted at a time: few enough to stay in the processor's cache between passes, and enough
 # that threads seldom meet at the GIL.
-_CHUNK = 800_000
+_CHUNK = 400_000
 # Images of this many values are converted one by one, which saves stacking them.
 _LARGE = 50_000
 
@@ -179,8 +179,9 @@ def _fill(target: np.ndarray, pixels: ImageStack, rows: slice, flips: np.ndarray
         return
     for at, image in enumerate(pixels.images[rows]):
         mirrored, upended = (False, False) if flips is None else flips[at]
-        planes = Pixels.from_planes(image, "tensor").planar(mirrored)
-        target[at] = planes[:, ::-1] if upended else planes
+        Pixels.from_planes(image[:, ::-1] if upended else image, "tensor").write_planes(
+            target[at], mirrored
+        )
 
 
 def flip(images: np.ndarray, flips: np.ndarray | None) -> np.ndarray:

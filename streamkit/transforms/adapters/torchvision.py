@@ -7,6 +7,7 @@ importing torchvision costs seconds and 150 MB, which data without images should
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -15,8 +16,12 @@ from PIL import Image
 from streamkit.decode.pixels import Form, Pixels, restored
 from streamkit.decode.resize import resized
 from streamkit.decode.roles import Role, role_by_type
-from streamkit.transforms.adapters.torchvision_kernels import KERNELS, erased_patches
-from streamkit.transforms.kernels import pillow
+from streamkit.transforms.adapters.torchvision_kernels import (
+    KERNELS,
+    erased_patches,
+    exact_colour_jitter,
+)
+from streamkit.transforms.kernels import exact_hue, pillow
 from streamkit.transforms.kernels.batch_crop import DrawnCrop, RandomBox
 from streamkit.transforms.kernels.canvas import off_canvas, on_canvas
 from streamkit.transforms.kernels.opencv import opencv
@@ -204,6 +209,8 @@ class TorchvisionStep(Step):
         if not self.random:
             return self.transform(value)
         with draws.redirected():
+            if self._has_exact_hue(value):
+                return exact_colour_jitter(value, self.transform)
             return self._quicker(value)
 
     def _could_use_kernels(self) -> bool:
@@ -227,6 +234,10 @@ class TorchvisionStep(Step):
     def _filter(self) -> str:
         mode = self.transform.interpolation
         return str(getattr(mode, "value", mode))
+
+    def _has_exact_hue(self, image: object) -> TypeGuard[Image.Image]:
+        is_rgb = isinstance(image, Image.Image) and image.mode == "RGB"
+        return self.kind == "ColorJitter" and is_rgb and exact_hue.agrees_with_pillow()
 
     def _in_pillow(self, image: Image.Image) -> Image.Image | None:
         size = getattr(self.transform, "size", None)

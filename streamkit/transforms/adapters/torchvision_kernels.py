@@ -5,8 +5,10 @@ from types import ModuleType
 
 import numpy as np
 import torch
+from PIL import Image
 
 from streamkit.transforms.kernels import colour
+from streamkit.transforms.kernels.exact_hue import shift_hue
 from streamkit.transforms.step import Transform
 from streamkit.transforms.tail import Patch
 
@@ -14,12 +16,25 @@ _ADJUSTMENTS = colour.brightness, colour.contrast, colour.saturation, colour.hue
 
 
 def colour_jitter(cv2: ModuleType, image: np.ndarray, jitter: Transform) -> np.ndarray:
+    for which, amount in _jitter_draws(jitter):
+        image = _ADJUSTMENTS[which](cv2, image, amount)
+    return image
+
+
+def exact_colour_jitter(image: Image.Image, jitter: Transform) -> Image.Image:
+    from torchvision.transforms import functional as F
+
+    adjustments = F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, shift_hue
+    for which, amount in _jitter_draws(jitter):
+        image = adjustments[which](image, amount)
+    return image
+
+
+def _jitter_draws(jitter: Transform) -> list[tuple[int, float]]:
+    """Which adjustments to make, in order, and by how much."""
     ranges = jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue
     order, *amounts = jitter.get_params(*ranges)
-    for which in order.tolist():
-        if amounts[which] is not None:
-            image = _ADJUSTMENTS[which](cv2, image, amounts[which])
-    return image
+    return [(which, amounts[which]) for which in order.tolist() if amounts[which] is not None]
 
 
 def gaussian_blur(cv2: ModuleType, image: np.ndarray, blur: Transform) -> np.ndarray:

@@ -4,6 +4,7 @@ The library draws its numbers and calls Pillow's methods as it always does, whic
 choices cannot differ. A method with no kernel here loads the pixels, and is then Pillow's own.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,6 +77,13 @@ class Canvas(Image.Image):
             return super().transform(size, method, data, resample, fill, fillcolor)
         moved = warp(self._cv2, self.pixels.interleaved(), size, data[:count], resample, colours)
         return self._with(Pixels(moved, self.pixels.form))
+
+    def point(self, lut: Any, mode: str | None = None) -> Image.Image:
+        if self._cv2 is not None and mode is None and isinstance(lut, list):
+            with contextlib.suppress(TypeError, ValueError):  # not 768 levels from 0 to 255
+                changed = colour.look_up(self._cv2, self.pixels.interleaved(), lut)
+                return self._with(Pixels(changed, self.pixels.form))
+        return super().point(lut, mode)
 
     def filter(self, filter: Any) -> Image.Image:
         if self._cv2 is None or filter is not ImageFilter.SMOOTH:

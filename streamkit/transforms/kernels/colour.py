@@ -26,9 +26,20 @@ def saturation(cv2: ModuleType, image: np.ndarray, factor: float) -> np.ndarray:
 
 def hue(cv2: ModuleType, image: np.ndarray, turn: float) -> np.ndarray:
     """`turn` is a share of the colour circle."""
-    shades, *rest = cv2.split(cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL))
-    shades += np.uint8(int(turn * 255) % 256)
-    return cv2.cvtColor(cv2.merge([shades, *rest]), cv2.COLOR_HSV2RGB_FULL)
+    hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
+    rows = hsv.reshape(len(hsv), -1)
+    shift = np.zeros(rows.shape[1], np.uint8)
+    shift[::3] = int(turn * 255) % 256
+    rows += shift  # it wraps round, and is quicker than adding to every third byte
+    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, hsv)
+
+
+def look_up(cv2: ModuleType, image: np.ndarray, table: list[int]) -> np.ndarray:
+    """`table` has 256 new levels for each channel in turn."""
+    levels = np.frombuffer(bytes(table), np.uint8).reshape(3, 256)
+    if table[:256] == table[256:512] == table[512:]:
+        return cv2.LUT(image, levels[0])
+    return cv2.LUT(image, np.ascontiguousarray(levels.T)[None])
 
 
 def blur(cv2: ModuleType, image: np.ndarray, size: tuple[int, int], sigma: float) -> np.ndarray:

@@ -7,7 +7,7 @@ PYTHON_colab ?= python3.13
 PYTHON_oldest ?= python3.10
 SITE = 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test lint test-colab test-oldest bench
+.PHONY: demo test lint test-colab test-oldest bench speed
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -18,6 +18,10 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+$(VENV)/.bench: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[bench]'
 	touch $@
 
 # An environment of its own for some packages, with the main one behind it for the rest.
@@ -61,6 +65,9 @@ lint: $(VENV)/.dev
 
 test-colab test-oldest: test-%: $(VENV)-%/.pinned
 	STREAMKIT_OLD_STACK=$(<D)/bin/python $(<D)/bin/pytest -q -n 2 --dist loadfile -k "not current"
+
+speed: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.pipelines $(PHOTOS)
 
 bench: $(PEERS)/.done
 	$(PEERS)/bin/python -m benchmarks.compare $(PHOTOS)

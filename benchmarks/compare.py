@@ -16,7 +16,7 @@ from benchmarks.contenders import LIMITS, OURS, PEERS
 from benchmarks.workloads import WORKLOADS, crops, photographs
 
 ROOT = Path(__file__).parents[1]
-SIZE, EXACT, PLAIN, QUARTER = OURS
+SIZE, EXACT, PLAIN, QUARTER, FAST = OURS
 # Those that are compared most closely run next to each other, since a machine's speed drifts.
 _MAIN = ["FFCV raw", SIZE, EXACT, "ImageFolder", PLAIN]
 _EVERYONE = _MAIN + [name for name in PEERS | LIMITS if name not in _MAIN]
@@ -25,7 +25,7 @@ ENTRIES = {
     "photos": [*_EVERYONE[:5], QUARTER, *_EVERYONE[5:]],
     "camera": [name for name in _EVERYONE if name not in (PLAIN, "bare gather")],
     "mosaic": [SIZE, "ImageFolder"],
-    "augmented": ["FFCV raw", SIZE, EXACT, "FFCV JPEG"],
+    "augmented": [FAST, "FFCV raw", SIZE, EXACT, "FFCV JPEG"],
 }
 
 

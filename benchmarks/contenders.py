@@ -44,16 +44,19 @@ def torch_loader(data, **options):
     return DataLoader(data, BATCH, True, num_workers=WORKERS, persistent_workers=True, **options)
 
 
-def streamkit(job, exact=False, plain=False, quarter=False):
+def streamkit(job, exact=False, plain=False, quarter=False, fast=False):
     import streamkit as sk
 
     loader, dataset = sk.Loader, sk.ImageDataset
 
     def start(archive):
         sk.configure(home="home", memory=job.count * 3 * job.stored**2 // 4 if quarter else None)
-        data = (
-            dataset(archive, whole(job)) if exact else dataset(archive, rest(job), size=job.stored)
-        )
+        if fast:
+            data = dataset(archive, whole(job), fast=True)
+        elif exact:
+            data = dataset(archive, whole(job))
+        else:
+            data = dataset(archive, rest(job), size=job.stored)
         return torch_loader(data) if plain else loader(data, BATCH, shuffle=True)
 
     return start
@@ -230,6 +233,7 @@ OURS = {
     "streamkit, exact": functools.partial(streamkit, exact=True),
     "streamkit in a DataLoader": functools.partial(streamkit, exact=True, plain=True),
     "streamkit, quarter budget": functools.partial(streamkit, quarter=True),
+    "streamkit, fast=True": functools.partial(streamkit, fast=True),
 }
 PEERS = {
     "ImageFolder": image_folder,

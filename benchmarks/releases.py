@@ -22,7 +22,7 @@ def main():
     parser.add_argument("photos")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", default=["faces", "photos"], choices=WORKLOADS)
-    parser.add_argument("--contenders", nargs="+", default=list(OURS), choices=OURS)
+    parser.add_argument("--contenders", nargs="+", default=list(OURS)[:4], choices=OURS)
     args = parser.parse_args()
     photos = photographs(args.photos)
     with tempfile.TemporaryDirectory() as folder:

@@ -4,7 +4,7 @@ from statistics import median
 
 from benchmarks.contenders import LIMITS, OURS, PEERS
 
-SIZE, EXACT, PLAIN, QUARTER = OURS
+SIZE, EXACT, PLAIN, QUARTER, FAST = OURS
 FFCV = ["FFCV raw", "FFCV JPEG"]
 SECONDS = ("set-up", "first batch", "whole job")
 # What is compared, who, against the best of whom, and the target on each workload.
@@ -12,6 +12,7 @@ TARGETS = [
     ("whole job", SIZE, PEERS, {"faces": 2.5, "photos": 2.5, "camera": 2.5}),
     ("later epochs", SIZE, FFCV[:1], {"faces": 1.25, "photos": 1.25}),
     ("later epochs", SIZE, FFCV, {"augmented": 1}),
+    ("later epochs", FAST, FFCV[:1], {"augmented": 1.3}),
     ("first epoch", SIZE, ["ImageFolder"], {"faces": 2.5, "photos": 2.2, "camera": 5, "mosaic": 5}),
     ("first epoch", EXACT, ["ImageFolder"], {"faces": 1.3, "photos": 1.3, "camera": 1.3}),
     ("later epochs", PLAIN, ["ImageFolder"], {"faces": 8, "photos": 4}),

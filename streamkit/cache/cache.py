@@ -5,6 +5,7 @@ hits as often as the cached share, which LRU does not.
 """
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamkit.cache import disk
+from streamkit.cache.saving import IdleSaver
 from streamkit.cache.store import Cut, Entry, Store, words_for
 from streamkit.memory import pressure, registry, system
 from streamkit.memory.ledger import CACHE, Ledger, join, ledger
@@ -21,6 +23,8 @@ from streamkit.memory.shared import Handle, SharedFile
 # What reading an entry back is taken to cost: a seek on an SSD, and a modest cloud disk.
 _DISK_SECONDS = 50e-6
 _DISK_BYTES_PER_SECOND = 250e6
+# What a cache must save a restarted process, beyond that, to be copied to disk in idle moments.
+_LEAST_SECONDS_SAVED = 0.05
 
 _live = registry.WeakRoll["Cache"]()
 
@@ -61,6 +65,7 @@ class Cache:
         self.spec, self.disk = spec, spill
         self._ledger, self._row = book, row
         self.ram = Store(file, spec.slots, capacity=system.ram().limit)
+        self._saved: object = None
         _live.add(self)
         registry.holders.add(self)
 
@@ -115,6 +120,8 @@ class Cache:
         if not entries:
             return
         refused = self._put_in_ram(entries)
+        if self._row is not None:
+            self._ledger.spent[self._row] += int(1e6 * seconds * (len(entries) - len(refused)))
         # Of data that outgrows the budget, prefetch may yet evict what is in RAM. User code is
         # taken to be too slow to run again.
         at_risk = not self.spec.lasting and entries[0].size * self.spec.slots > self._ledger.allowed
@@ -126,6 +133,30 @@ class Cache:
         ]
         if spilled:
             self.disk.put(spilled, self._ledger.disk_budget)
+
+    def save(self, size: int) -> bool:
+        """Copy about `size` bytes from RAM to disk. Says whether there is more to copy."""
+        state = self.ram.generation, self.ram.size, self._ledger.disk_budget
+        if state == self._saved or not self._is_worth_saving():
+            return False
+        everything = np.arange(self.spec.slots)
+        unsaved = np.flatnonzero(self.ram.has(everything) & ~np.array(self.disk.has(everything)))
+        some = unsaved[: 1 + size // max(1, self.mean_entry_size())].tolist()
+        entries = [entry for slot in some if (entry := self.ram.get(slot))]
+        if (
+            entries
+            and self.disk.put(entries, self._ledger.disk_budget)
+            and len(some) < len(unsaved)
+        ):
+            return True
+        self._saved = state  # or the disk is full: either way, until something changes
+        return False
+
+    def _is_worth_saving(self) -> bool:
+        if self._row is None or not (self.spec.lasting and self._ledger.disk_budget):
+            return False
+        seconds = self._ledger.spent[self._row] / 1e6
+        return bool(seconds > _LEAST_SECONDS_SAVED + self.ram.size / _DISK_BYTES_PER_SECOND)
 
     def release(self) -> None:
         self.shrink(0)
@@ -188,8 +219,15 @@ def open_cache(spec: CacheSpec) -> Cache:
     cache = Cache(spec, book, row, SharedFile.create(words_for(spec.slots)), spill)
     temporary = None if spec.lasting else spill
     weakref.finalize(cache, _discard, os.getpid(), book, row, cache.ram, temporary)
+    _saver().start()
     pressure.watch()
     return cache
+
+
+@functools.cache
+def _saver() -> IdleSaver:
+    """Made after the first cache's finalizer, so that at exit it runs before that does."""
+    return IdleSaver(lambda: list(_live))
 
 
 def _discard(

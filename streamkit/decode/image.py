@@ -27,6 +27,8 @@ VERSION = (2, PIL.__version__)
 _BYTES_PER_PIXEL = 10
 # Images of more pixels gain nothing from being resized together.
 _MOST_TOGETHER = 50_000
+# A reduced image keeps this many times the pixels across that will be used, or detail would suffer.
+HEADROOM = 1.3
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -81,9 +83,12 @@ def decode_pixels(data: bytes, name: str, options: ImageOptions, spare: SpareRes
             return Pixels(padded[0, ..., :3], "pil", reduction)
     with blaming(name, "an image"):
         image = open_image(io.BytesIO(data), name)
-        sideways = options.exif and image.format in ("JPEG", "MPO") and _orientation(image) > 4
+        tag = _orientation(image) if options.exif and image.format in ("JPEG", "MPO") else 1
+        is_turned, sideways = tag in _TURNS, 4 < tag <= 8
         height, width = image.size if sideways else image.size[::-1]
         shrink = shrink_for(spare, height, width)
+        while is_turned and (height % shrink or width % shrink):
+            shrink //= 2  # a partial last pixel could end up first, and shift all the others
         stored_width = image.width
         drafted = image.draft(None, (image.width // shrink, image.height // shrink))
         turn = _load(image, name, options.exif)
@@ -96,7 +101,7 @@ def decode_pixels(data: bytes, name: str, options: ImageOptions, spare: SpareRes
 
 def shrink_for(spare: SpareResolution, height: int, width: int) -> int:
     """How many times smaller libjpeg may decode an image."""
-    most = min(spare(height, width), height, width)
+    most = min(spare(height, width) / HEADROOM, height, width)
     return next(shrink for shrink in (8, 4, 2, 1) if shrink <= most or shrink == 1)
 
 

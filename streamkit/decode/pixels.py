@@ -16,11 +16,13 @@ _MOST_CHANNELS = 4
 
 
 class Reduction(NamedTuple):
-    """The true size of an image that is held `factor` times smaller. 0 is for a part of one."""
+    """An image is held `factor` times smaller. The rest is the box that is meant, at full size."""
 
     height: int
     width: int
     factor: float
+    top: int = 0
+    left: int = 0
 
 
 class Pixels:
@@ -80,10 +82,9 @@ class Pixels:
     def cropped(self, top: int, left: int, height: int, width: int) -> "Pixels":
         if self.reduction is None:
             return Pixels(self.array[top : top + height, left : left + width], self.form)
-        factor = self.reduction.factor
-        rows = slice(round(top / factor), round((top + height) / factor))
-        columns = slice(round(left / factor), round((left + width) / factor))
-        return Pixels(self.array[rows, columns], self.form, Reduction(height, width, 0))
+        _, _, factor, above, before = self.reduction
+        part = Reduction(height, width, factor, above + top, before + left)
+        return Pixels(self.array, self.form, part)
 
     def interleaved(self) -> np.ndarray:
         """A contiguous array with the channels last, which may be this one's own."""
@@ -158,7 +159,11 @@ class Pixels:
             image = _mapped(padded).convert("RGB")
         else:
             image = Image.frombytes("RGB", (width, height), self.interleaved().data)
-        return image if self.reduction is None else image.resize(self.size[::-1])
+        if self.reduction is None:
+            return image
+        high, wide, factor, top, left = self.reduction
+        box = left / factor, top / factor, (left + wide) / factor, (top + high) / factor
+        return image.resize((wide, high), box=box)
 
 
 def restored(value: object) -> object:

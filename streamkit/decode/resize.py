@@ -3,12 +3,16 @@
 Pixels here are arrays with their channels last, which is the layout that torch's kernel wants.
 """
 
+import math
+
 import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
 from streamkit.decode.pixels import Pixels, Reduction
 from streamkit.memory.pressure import require
+
+_LOOK_BACK = 12
 
 
 def central_squares(
@@ -35,21 +39,42 @@ def central_squares(
 
 def resized(pixels: Pixels, size: tuple[int, int], mode: str) -> Pixels:
     """One image at this height and width."""
-    reduction = pixels.reduction
-    if reduction is None or not reduction.factor:
-        return Pixels(
-            _as_array(interpolate(_of(pixels), size, mode=mode, antialias=True)), pixels.form
-        )
-    scale = _scale(size, pixels.size, reduction.factor)
-    result = interpolate(_of(pixels), scale_factor=scale, mode=mode, antialias=True)
-    return Pixels(_as_array(result)[: size[0], : size[1]], pixels.form)
+    if pixels.reduction is None:
+        result = interpolate(_of(pixels), size, mode=mode, antialias=True)
+        return Pixels(_as_array(result), pixels.form)
+    _, _, factor, top, left = pixels.reduction
+    scale = _scale(size, pixels.size, factor)
+    rows, skipped_rows = _window(top / factor, scale[0], size[0], pixels.array.shape[0])
+    columns, skipped_columns = _window(left / factor, scale[1], size[1], pixels.array.shape[1])
+    part = Pixels(pixels.array[rows, columns], pixels.form)
+    result = interpolate(_of(part), scale_factor=scale, mode=mode, antialias=True)
+    kept = _as_array(result)[skipped_rows:, skipped_columns:]
+    return Pixels(kept[: size[0], : size[1]], pixels.form)
 
 
 def reduced(pixels: Pixels, factor: float) -> Pixels:
-    """The same image, held about `factor` times smaller than its true size."""
+    """The same image, held `factor` times smaller than its true size."""
     further = factor / (pixels.reduction.factor if pixels.reduction else 1)
     result = interpolate(_of(pixels), scale_factor=1 / further, mode="bicubic", antialias=True)
-    return Pixels(_as_array(result), pixels.form, Reduction(*pixels.size, factor))
+    # Torch leaves out a last pixel that would be partial.
+    whole = np.pad(_as_array(result), [(0, 1), (0, 1), (0, 0)], mode="edge")
+    return Pixels(whole, pixels.form, Reduction(*pixels.size, factor))
+
+
+def _window(start: float, scale: float, size: int, held: int) -> tuple[slice, int]:
+    """Along one axis: the pixels to resize, and how many of the results to skip.
+
+    A box starts between pixels, and torch can only start at one. But from one of the few before
+    it, a whole number of results comes very near.
+    """
+    choices = [
+        (abs((start - first) * scale - skipped), first, skipped)
+        for first in range(max(0, int(start) - _LOOK_BACK), int(start) + 2)
+        for skipped in (math.floor((start - first) * scale), math.ceil((start - first) * scale))
+        if skipped >= 0 and skipped + size <= (held - first) * scale
+    ]
+    _, first, skipped = min(choices)
+    return slice(first, first + math.ceil((skipped + size) / scale) + 2), skipped
 
 
 def _scale(new: tuple[int, int], full: tuple[int, int], shrink: float) -> list[float]:

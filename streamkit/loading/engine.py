@@ -12,7 +12,7 @@ import torch
 
 from streamkit.loading.allowance import PrefetchAllowance
 from streamkit.loading.batches import BatchMaker, MadeBatch
-from streamkit.loading.devices import DeviceMover
+from streamkit.loading.devices import DeviceMover, on_the_cpu
 from streamkit.loading.pool import WaitingWorkers
 from streamkit.loading.prefetch import Prefetcher, ReadyBatch
 from streamkit.loading.workers import Context, Worker, pickled
@@ -118,6 +118,7 @@ class Engine:
         samples, weight = len(self._plan[self._taken].indices), self._maker.pipeline.weight
         self._allowance.observe(samples * weight.size, samples * weight.scratch)
         small = 0 < samples * weight.size <= _QUICK and not self._in_processes
+        small &= not (self._mover and self._mover.takes_pixels)  # threads send batches ahead
         self._quick = small and self._maker.needs_only_tail(coming)
         count = 0 if self._quick else self._count
         self._allowance.start(self, count)
@@ -174,19 +175,23 @@ class Engine:
     def _finish(
         self, make: Callable[[BatchRequest], MadeBatch], request: BatchRequest
     ) -> ReadyBatch:
-        batch, count = make(request)
-        copies = 2 if isinstance(make, Worker) else 1
-        if not isinstance(batch, PixelBatch):
-            size = measure(batch)[0]
-            return ReadyBatch(batch, count, size, copies * size)
-        pixels = math.prod(batch.pixels.shape)
-        rest = 0 if batch.collated else measure(batch.rest)[0]  # labels alone weigh nothing
-        scratch = copies * (pixels + rest)
-        if self._mover and self._mover.takes_pixels:
-            # Pinned buffers are rounded up to a power of two.
-            return ReadyBatch(self._mover.stage(batch), count, 2 * pixels + rest, scratch)
-        images = self._run_tail(batch, request.threads)
-        return ReadyBatch(batch.with_images(images), count, images.nbytes + rest, scratch)
+        with on_the_cpu():
+            batch, count = make(request)
+            copies = 2 if isinstance(make, Worker) else 1
+            if not isinstance(batch, PixelBatch):
+                size = measure(batch)[0]
+                scratch = copies * size
+            else:
+                pixels = math.prod(batch.pixels.shape)
+                rest = 0 if batch.collated else measure(batch.rest)[0]  # labels alone weigh nothing
+                scratch = copies * (pixels + rest)
+                size = pixels + rest
+                if not (self._mover and self._mover.takes_pixels):
+                    images = self._run_tail(batch, request.threads)
+                    batch, size = batch.with_images(images), images.nbytes + rest
+            if self._mover is None or not count:
+                return ReadyBatch(batch, count, size, scratch)
+            return ReadyBatch(self._mover.send(batch), count, size * self._mover.host_cost, scratch)
 
     def _run_tail(self, batch: PixelBatch, threads: int) -> torch.Tensor:
         tail, allocate = batch.tail, self._allowance.buffers.allocate

@@ -14,7 +14,7 @@ from streamkit.cache import disk
 from streamkit.datasets.pipelines import pipeline_of
 from streamkit.loading.allowance import PrefetchAllowance
 from streamkit.loading.batches import BatchMaker, Collate
-from streamkit.loading.devices import DeviceMover, usable
+from streamkit.loading.devices import DeviceMover, mover_for, usable
 from streamkit.loading.engine import Engine
 from streamkit.loading.facts import DatasetFacts
 from streamkit.loading.pool import WaitingWorkers
@@ -143,7 +143,7 @@ class Loader:
         plan = self._schedule.begin()
         pipeline = pipeline_of(self.dataset)
         maker = BatchMaker(pipeline, self._collate_fn, self._schedule.keeps_step)
-        mover = None if self._device is None else DeviceMover(self._device)
+        mover = None if self._device is None else mover_for(self._device)
         engine = Engine(
             maker, plan, self.num_workers, self._context, self._allowance, self._waiting, mover
         )
@@ -197,7 +197,7 @@ class Loader:
                 asked = time.perf_counter()
                 ready = engine.take()
                 # In a list, so that this frame does not keep the batch once the user drops it.
-                batch = [mover.deliver(ready.batch) if mover else ready.batch]
+                batch = [mover.deliver(ready.batch) if mover and ready.samples else ready.batch]
                 count = ready.samples
                 del ready
                 now = time.perf_counter()

@@ -140,6 +140,7 @@ def _serve(pipe: Connection, inherited: Connection | None, maker: BatchMaker | b
     torch.set_num_threads(1)
     if (cv2 := sys.modules.get("cv2")) is not None:
         cv2.setNumThreads(0)  # its threads would spin, on cores that other workers need
+    torch.set_default_device(None)  # a forked process cannot use its parent's GPU
     own_the_process()
     warned, mailbox = _collect_warnings(), Mailbox()
     parent = multiprocessing.parent_process()

@@ -14,7 +14,7 @@ DEFAULT_MEMORY = "40%"
 
 CACHE, PREFETCH = 1, 2
 _ROWS = 2048
-_FIELDS = ("owner", "kind", "held", "group", "born", "used")
+_FIELDS = ("owner", "kind", "held", "group", "born", "used", "spent")
 _BUDGET, _CEILING, _DISK, _CLOCK, _CREATOR, _HEADER = range(6)
 
 _current: "Ledger | None" = None
@@ -30,7 +30,8 @@ class Ledger:
         self.file = file
         self._header = file.numbers[:_HEADER]
         columns = file.numbers[_HEADER:].reshape(len(_FIELDS), _ROWS)
-        self.owner, self.kind, self.held, self.group, self.born, self.used = columns
+        self.owner, self.kind, self.held, self.group, self.born, self.used = columns[:-1]
+        self.spent = columns[-1]  # the microseconds that a cache's entries took to make
 
     @property
     def budget(self) -> int:
@@ -79,6 +80,7 @@ class Ledger:
                 return None
             self.owner[row], self.kind[row], self.group[row] = os.getpid(), kind, group
             self.born[row] = self.used[row] = self.clock
+            self.spent[row] = 0
             return row
 
     def free_own(self, row: int) -> None:

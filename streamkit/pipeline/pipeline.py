@@ -54,9 +54,8 @@ class Pipeline:
         self.faults = faults
         self.labels = labels
         self.rows = np.arange(len(origin.records))
-        self._options = options
         self._weights: dict[int, Weight] = {}  # by transform, for all views
-        self.stage = self._stage_for(transform)
+        self.stage = self._stage_for(Plan(transform, options))
 
     @classmethod
     def bare(cls, dataset: MapDataset) -> "Pipeline":
@@ -76,7 +75,7 @@ class Pipeline:
 
     def with_transform(self, transform: Transform) -> "Pipeline":
         view = copy.copy(self)
-        view.stage = self._stage_for(transform)
+        view.stage = self._stage_for(Plan(transform, self.plan.options))
         return view
 
     def with_labels(self, labels: Labels) -> "Pipeline":
@@ -225,8 +224,7 @@ class Pipeline:
             self.stage.cache.release()
         self.records.close()
 
-    def _stage_for(self, transform: Transform) -> CachedStage:
-        plan = Plan(transform, self._options)
+    def _stage_for(self, plan: Plan) -> CachedStage:
         if not (self.records.lone_images or self.origin.user_code):
             plan.check_fields(self.records.roles)
         return CachedStage(self.origin, plan)

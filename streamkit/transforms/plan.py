@@ -43,6 +43,7 @@ class Plan:
 
     def __init__(self, transform: Transform, options: PlanOptions) -> None:
         self.transform = transform
+        self.options = options
         self.steps = [] if transform is None else steps_of(transform)
         self._settings = settings_of(transform)
         head = _leading_cacheable(self.steps) if options.caches_head else []

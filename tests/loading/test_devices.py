@@ -1,10 +1,16 @@
+import contextlib
+import threading
+import types
+
 import numpy as np
 import pytest
 import torch
 from torchvision import transforms as T
 
 import streamkit as sk
+from streamkit.loading import devices
 from streamkit.transforms.plan import Plan, PlanOptions
+from tests.waiting import until
 
 FLIPS = [T.RandomHorizontalFlip(), T.RandomVerticalFlip()]
 TAILS = [
@@ -12,6 +18,12 @@ TAILS = [
     [T.ToTensor()],
     [*FLIPS, T.PILToTensor()],
     [*FLIPS, T.ToTensor(), T.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.4])],
+]
+PIPELINES = [
+    *TAILS,
+    [T.Lambda(lambda image: image), *TAILS[-1]],
+    [T.ToTensor(), T.RandomErasing(value="random"), T.Normalize([0.5], [0.5])],
+    [T.ToTensor(), T.Lambda(torch.sqrt)],
 ]
 
 
@@ -31,9 +43,110 @@ def test_a_missing_gpu_is_explained():
         sk.Loader(range(3), device="cuda")
 
 
+@pytest.fixture
+def cuda(monkeypatch):
+    """A fake GPU whose tensors stay on the CPU. `events` has what was done, and in which thread."""
+    events, pinned, local = [], [], threading.local()
+
+    def note(*what):
+        events.append((*what, threading.current_thread() is threading.main_thread()))
+
+    class Stream:
+        def __init__(self, device=None):
+            note("new stream")
+
+        def record_event(self):
+            note("record", event := object())
+            return event
+
+        def wait_event(self, event):
+            note("wait", event)
+
+    @contextlib.contextmanager
+    def on_stream(stream):
+        local.stream = stream
+        yield
+        local.stream = None
+
+    def pin(tensor):
+        pinned.append(copy := tensor.clone())
+        return copy
+
+    def start_copy(tensor, device):
+        assert any(tensor is one for one in pinned) and local.stream not in (None, training)
+        note("copy", tensor.dtype, tensor.ndim)
+        return tensor.clone()
+
+    training = Stream()
+    fakes = {"device_count": lambda: 1, "current_device": lambda: 0, "Stream": Stream}
+    fakes |= {"stream": on_stream, "device": contextlib.nullcontext}
+    for name, fake in {**fakes, "current_stream": lambda device: training}.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(devices, "_pinned", pin)
+    monkeypatch.setattr(
+        devices, "_pinned_bytes", lambda shape: torch.empty(shape, dtype=torch.uint8)
+    )
+    monkeypatch.setattr(devices, "_start_copy", start_copy)
+    monkeypatch.setattr(
+        devices, "_keep_for", lambda tensor, stream: note("keep", stream is training)
+    )
+    devices._side_stream.cache_clear()
+    events.clear()
+    yield types.SimpleNamespace(all=events, of=lambda kind: [e for e in events if e[0] == kind])
+    devices._side_stream.cache_clear()
+
+
+@pytest.mark.parametrize("steps", PIPELINES)
+def test_the_order_of_events_on_a_fake_gpu(small_zip, cuda, steps):
+    data = sk.ImageDataset(small_zip, T.Compose(steps))
+    here, there = (sk.Loader(data, 4, True, seed=1, device=name) for name in ("cpu", "cuda"))
+    for _ in range(2):
+        start = len(cuda.of("record"))
+        for step, (batch, expected) in enumerate(zip(there, here, strict=True), 1):
+            torch.testing.assert_close(batch, expected, atol=1e-6, rtol=0)
+            # The next batch sets off during this step, without being asked for.
+            sent = start + min(step + 1, 8)
+            until(lambda sent=sent: len(cuda.of("record")) >= sent)
+    assert len(cuda.of("new stream")) == 1
+    assert not any(in_main for *_, in_main in cuda.of("copy") + cuda.of("record"))
+    for wait in cuda.of("wait"):
+        assert wait[2] and cuda.all.index(("record", wait[1], False)) < cuda.all.index(wait)
+    assert len(cuda.of("wait")) == 16
+    assert cuda.of("keep") == [("keep", True, True)] * len(cuda.of("copy"))
+    as_bytes = steps is not PIPELINES[-1]
+    assert {e[1] for e in cuda.of("copy") if e[2] == 4} == {
+        torch.uint8 if as_bytes else torch.float32
+    }
+
+
+def test_any_batch_crosses_from_pinned_memory(cuda):
+    samples = [{"x": np.full(3, i), "y": (i, "text")} for i in range(4)]
+    batches = list(sk.Loader(samples, 2, device=0, num_workers=0))
+    assert batches[1]["x"].tolist() == [[2] * 3, [3] * 3] and len(cuda.of("copy")) == 4
+
+
+def test_doubles_become_floats_for_mps(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
+    ((number, count),) = sk.Loader([(0.5, 1)], device="mps", num_workers=0)
+    assert (number.dtype, count.dtype) == (torch.float32, torch.int64)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("steps", PIPELINES[3:])
+def test_batches_are_made_on_the_cpu_whatever_the_default_device(small_zip, steps, workers):
+    data = sk.ImageDataset(small_zip, T.Compose(steps), lambda label: label / 2)
+    expected = list(sk.Loader(data, 8, seed=0, num_workers=0))
+    torch.set_default_device("meta")
+    try:
+        batches = list(sk.Loader(data, 8, seed=0, num_workers=workers))
+    finally:
+        torch.set_default_device(None)
+    torch.testing.assert_close(batches, expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("steps", [*TAILS, [T.Lambda(lambda image: image), *TAILS[-1]]])
+@pytest.mark.parametrize("steps", PIPELINES)
 def test_batches_on_the_gpu_equal_those_on_the_cpu(small_zip, steps):
     data = sk.ImageDataset(small_zip, T.Compose(steps))
     here, there = (sk.Loader(data, 4, True, seed=1, device=name) for name in ("cpu", "cuda"))

@@ -40,10 +40,7 @@ def test_nearby_takes_the_nearest(tmp_path):
     (tmp_path / "beside.csv").write_bytes(b"beside")
     source = open_files(write(tmp_path / "comp.zip", "stored", files)).under("a/b")
     found = [nested.nearby(source, name)[0] for name in ("t.csv", "beside.csv", "t.csv.zip/t.csv")]
-    assert (
-        found == [b"near", b"beside", b"zipped"]
-        and nested.nearby(open_files(source), "absent.csv") is None
-    )
+    assert found == [b"near", b"beside", b"zipped"] and nested.nearby(source, "absent.csv") is None
 
 
 def test_spooling_checks_space_and_checksum(tmp_path, home, monkeypatch):

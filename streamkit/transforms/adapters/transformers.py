@@ -148,14 +148,15 @@ def _in_torchvision(processor: Transform) -> Transform:
     from torchvision import transforms
 
     def read(name: str, *keys: str) -> list[int]:
-        sizes = getattr(processor, name, None)
-        found = [sizes.get(key) if hasattr(sizes, "get") else None for key in keys]  # type: ignore[union-attr]
+        sizes = getattr(processor, name, None) or {}
+        found = [sizes.get(key) for key in keys]
         return [int(side) for side in found if side]
 
     size = read("size", "height", "width") or read("size", "shortest_edge")
     crop = read("crop_size", "height", "width") if getattr(processor, "do_center_crop", 0) else []
     if len(size) == 1 and (share := getattr(processor, "crop_pct", None)):
-        size, crop = [int(size[0] / share)], size * 2
+        # ConvNeXt crops small images, and squashes large ones.
+        size, crop = ([int(size[0] / share)], size * 2) if size[0] < 384 else (size * 2, [])
     steps = [transforms.Resize(size, int(processor.resample))] if size else []
     return transforms.Compose(steps + ([transforms.CenterCrop(crop)] if crop else []))
 

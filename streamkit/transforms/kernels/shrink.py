@@ -2,6 +2,7 @@
 
 import math
 
+from streamkit.decode.image import HEADROOM
 from streamkit.decode.pixels import Pixels
 from streamkit.decode.resize import reduced
 from streamkit.transforms.randomness import Draws
@@ -33,7 +34,7 @@ class ShrinkForCrop(Step):
         pixels = Pixels.of(sample.value) if sample.lone else None
         if pixels is None or pixels.array.shape[2] != 3:
             return
-        factor = self.spare_resolution(*pixels.size)
+        factor = self.spare_resolution(*pixels.size) / HEADROOM
         already = pixels.reduction.factor if pixels.reduction else 1
         sample.value = reduced(pixels, factor) if factor / already >= _LEAST_FACTOR else pixels
 

@@ -1,0 +1,77 @@
+"""Copying what is in RAM to the disk cache in idle moments, so that a restart finds it there."""
+
+import atexit
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import psutil
+
+from streamkit.memory import registry
+from streamkit.memory.ledger import ledger
+
+# Saved at a time: about 20 ms of work, none of it under the GIL.
+_SLICE = 16 << 20
+# It is idle when no sample has been asked for in this long, or when this many cores are spare.
+_QUIET_SECONDS = 0.3
+_SPARE_CORES = 0.5
+_INTERVAL = 0.1
+_MOST_SECONDS_AT_A_TIME = 1.0
+_MOST_SECONDS_AT_EXIT = 2.0
+
+
+class Saveable(Protocol):
+    def save(self, size: int) -> bool:
+        """Copy about `size` bytes to disk. Says whether there is more to copy."""
+
+
+class IdleSaver:
+    """A thread that runs for as long as there are `caches`."""
+
+    def __init__(self, caches: Callable[[], Sequence[Saveable]]) -> None:
+        self._caches = caches
+        self._clock = -1
+        self._last_asked = self._looked = time.monotonic()
+        self._idle_seconds = psutil.cpu_times().idle
+        self._thread: threading.Thread | None = None
+        atexit.register(self._at_exit)
+
+    def start(self) -> None:
+        if ledger().is_ours and not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._run, name="streamkit-saver", daemon=True)
+            self._thread.start()
+
+    def _run(self) -> None:
+        while self._caches():
+            time.sleep(_INTERVAL)
+            self._save_if_idle()
+
+    def _save_if_idle(self) -> None:
+        now, clock, idle_seconds = time.monotonic(), ledger().clock, psutil.cpu_times().idle
+        spare_cores = (idle_seconds - self._idle_seconds) / max(now - self._looked, 0.01)
+        if clock != self._clock:
+            self._last_asked = now
+        self._clock, self._looked, self._idle_seconds = clock, now, idle_seconds
+        if now - self._last_asked > _QUIET_SECONDS:
+            self._save(_MOST_SECONDS_AT_A_TIME, until=lambda: ledger().clock != clock)
+        elif spare_cores >= _SPARE_CORES and not _training_waits():
+            self._save(0)
+
+    def _at_exit(self) -> None:
+        if ledger().is_ours:
+            self._save(_MOST_SECONDS_AT_EXIT)
+
+    def _save(self, seconds: float, until: Callable[[], bool] = bool) -> None:
+        """At least one slice, and more for up to `seconds`."""
+        deadline = time.monotonic() + seconds
+        for cache in self._caches():
+            while cache.save(_SLICE):
+                if time.monotonic() > deadline or until():
+                    return
+
+
+def _training_waits() -> bool:
+    """In a container, the machine's spare cores may not be ours to use."""
+    recent = list(registry.deliveries)[-8:] if list(registry.running) else []
+    return sum(one.waited for one in recent) > 0.2 * sum(one.seconds for one in recent)

@@ -1,0 +1,42 @@
+"""Erasing in the batch's tail."""
+
+import pytest
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+import streamkit as sk
+from tests.data import images, write_zip
+from tests.transforms.comparing import as_written, two_epochs, write_photographs
+
+pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor")
+
+
+def endings(m):
+    normalize, floats = m.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.4]), m.ToTensor()
+    return [
+        [floats, normalize, m.RandomErasing()],
+        [floats, m.RandomErasing(0.9, value=(0.1, 0.5, 1)), normalize],
+        [floats, m.RandomErasing(value="random"), normalize, m.RandomErasing(1, value=2)],
+        [floats, m.RandomErasing(1, (0.99, 1), (9, 9))],  # no box fits
+        [m.PILToTensor(), m.RandomErasing(1, value=7), m.ConvertImageDtype(torch.float32)],
+    ]
+
+
+@pytest.mark.parametrize("module", [v1, v2])
+@pytest.mark.parametrize("ending", range(5))
+@pytest.mark.parametrize("workers", [0, 2])
+def test_erasing_is_batched_and_equals_the_pipeline(tmp_path, module, ending, workers):
+    steps = [module.Resize((20, 24)), module.RandomHorizontalFlip(), *endings(module)[ending]]
+    data = sk.ImageDataset(write_photographs(tmp_path / "a.zip"), module.Compose(steps))
+    torch.testing.assert_close(
+        two_epochs(data, num_workers=workers), as_written(data), rtol=0, atol=1e-5
+    )
+    assert "RandomErasing" in data.explain().split("each batch:")[1].splitlines()[0]
+
+
+def test_images_of_different_sizes_are_still_told_apart(tmp_path):
+    path = write_zip(tmp_path / "a.zip", {**images(["a.png"]), **images(["b.png"], (9, 9))})
+    data = sk.ImageDataset(path, v1.Compose([v1.ToTensor(), v1.RandomErasing()]))
+    with pytest.raises(ValueError, match=r"a\.png.*\(3, 30, 40\).*b\.png.*\(3, 9, 9\)"):
+        list(sk.Loader(data, 2))

@@ -1,3 +1,4 @@
+import math
 import os
 import sys
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from streamkit import settings
+from streamkit.cache import cache
 from streamkit.memory import registry
 from streamkit.memory.ledger import ledger
 from tests.data import class_images, write_zip
@@ -19,6 +21,8 @@ def home(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks the internet
     settings.chosen.clear()
+    # What is saved in idle moments depends on timing, so only the tests of that have it on.
+    monkeypatch.setattr(cache, "_LEAST_SECONDS_SAVED", math.inf)
     for holder in registry.holders:  # of earlier tests, until the garbage collector gets to them
         holder.release()
     ledger().read_settings(lambda: 0)

@@ -33,6 +33,7 @@ JOB = """
     steps = [T.Resize(16), T.ToTensor()]
     expected = torch.stack([x for x, _ in ImageFolder(folder, T.Compose(steps))])
     results = []
+    sk.configure(disk=0)
     with sk.guard():
         for extra in ([], [lambda x: x]):
             data = sk.ImageDataset(archive, T.Compose(steps + extra))

@@ -8,7 +8,7 @@ import numpy as np
 import PIL
 from PIL import Image
 
-from streamkit.decode import depth, jpeg
+from streamkit.decode import depth, jpeg, png
 from streamkit.decode.opening import blaming, check_pixels, open_image
 from streamkit.decode.pixels import Pixels, Reduction, from_planes, to_planes
 from streamkit.decode.resize import central_squares
@@ -28,7 +28,7 @@ _BYTES_PER_PIXEL = 10
 # Images of more pixels gain nothing from being resized together.
 _MOST_TOGETHER = 50_000
 # A reduced image keeps this many times the pixels across that will be used, or detail would suffer.
-HEADROOM = 1.3
+_HEADROOM = 1.3
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -101,7 +101,7 @@ def decode_pixels(data: bytes, name: str, options: ImageOptions, spare: SpareRes
 
 def shrink_for(spare: SpareResolution, height: int, width: int) -> int:
     """How many times smaller libjpeg may decode an image."""
-    most = min(spare(height, width) / HEADROOM, height, width)
+    most = min(spare(height, width) / _HEADROOM, height, width)
     return next(shrink for shrink in (8, 4, 2, 1) if shrink <= most or shrink == 1)
 
 
@@ -156,11 +156,13 @@ def decode_mask(
     data: bytes, name: str, options: ImageOptions, mapping: MaskMapping | None
 ) -> np.ndarray:
     """The stored numbers, with no palette applied. `mapping` replaces numbers or colours."""
-    with blaming(name, "a mask"):
-        stored = open_image(io.BytesIO(data), name)
-        image = _turned(stored, _load(stored, name, options.exif))
-        by_colour = any(isinstance(key, tuple) for key in mapping or ())
-        values = np.asarray(image.convert("RGB") if by_colour else image)
+    by_colour = any(isinstance(key, tuple) for key in mapping or ())
+    values = None if by_colour else png.plain_indices(data, name)
+    if values is None:
+        with blaming(name, "a mask"):
+            stored = open_image(io.BytesIO(data), name)
+            image = _turned(stored, _load(stored, name, options.exif))
+            values = np.asarray(image.convert("RGB") if by_colour else image)
     if values.ndim == 3 and not by_colour:
         colour = values[..., :3] if values.shape[2] > 2 else values[..., :1]
         if (colour != colour[..., :1]).any():

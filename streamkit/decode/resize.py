@@ -4,6 +4,7 @@ Pixels here are arrays with their channels last, which is the layout that torch'
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -44,11 +45,16 @@ def resized(pixels: Pixels, size: tuple[int, int], mode: str) -> Pixels:
         return Pixels(_as_array(result), pixels.form)
     _, _, factor, top, left = pixels.reduction
     scale = _scale(size, pixels.size, factor)
-    rows, skipped_rows = _window(top / factor, scale[0], size[0], pixels.array.shape[0])
-    columns, skipped_columns = _window(left / factor, scale[1], size[1], pixels.array.shape[1])
-    part = Pixels(pixels.array[rows, columns], pixels.form)
-    result = interpolate(_of(part), scale_factor=scale, mode=mode, antialias=True)
-    kept = _as_array(result)[skipped_rows:, skipped_columns:]
+    down = _Window.fitted(top / factor, scale[0], size[0], pixels.array.shape[0])
+    across = _Window.fitted(left / factor, scale[1], size[1], pixels.array.shape[1])
+    part = pixels.array[down.inside, across.inside]
+    if any(down.margins + across.margins):
+        # As in a real crop, nothing outside the box is blended in.
+        part = np.pad(part, [down.margins, across.margins, (0, 0)], mode="edge")
+    result = interpolate(
+        _of(Pixels(part, pixels.form)), scale_factor=scale, mode=mode, antialias=True
+    )
+    kept = _as_array(result)[down.skipped :, across.skipped :]
     return Pixels(kept[: size[0], : size[1]], pixels.form)
 
 
@@ -61,20 +67,27 @@ def reduced(pixels: Pixels, factor: float) -> Pixels:
     return Pixels(whole, pixels.form, Reduction(*pixels.size, factor))
 
 
-def _window(start: float, scale: float, size: int, held: int) -> tuple[slice, int]:
-    """Along one axis: the pixels to resize, and how many of the results to skip.
+class _Window(NamedTuple):
+    """Along one axis: the pixels of a box, the margins to add, and the results to skip.
 
     A box starts between pixels, and torch can only start at one. But from one of the few before
     it, a whole number of results comes very near.
     """
-    choices = [
-        (abs((start - first) * scale - skipped), first, skipped)
-        for first in range(max(0, int(start) - _LOOK_BACK), int(start) + 2)
-        for skipped in (math.floor((start - first) * scale), math.ceil((start - first) * scale))
-        if skipped >= 0 and skipped + size <= (held - first) * scale
-    ]
-    _, first, skipped = min(choices)
-    return slice(first, first + math.ceil((skipped + size) / scale) + 2), skipped
+
+    inside: slice
+    margins: tuple[int, int]
+    skipped: int
+
+    @classmethod
+    def fitted(cls, start: float, scale: float, size: int, held: int) -> "_Window":
+        def miss(first: int) -> float:
+            return abs((start - first) * scale - round((start - first) * scale))
+
+        first = min(range(int(start), int(start) - _LOOK_BACK, -1), key=miss)
+        skipped = round((start - first) * scale)
+        end = first + math.ceil((skipped + size) / scale)
+        inside = slice(round(start), min(held, end))
+        return cls(inside, (inside.start - first, end - inside.stop), skipped)
 
 
 def _scale(new: tuple[int, int], full: tuple[int, int], shrink: float) -> list[float]:

@@ -1,6 +1,7 @@
 """What a value is, which decides how a transform treats it."""
 
 import enum
+import functools
 
 
 class Role(enum.Enum):
@@ -25,7 +26,12 @@ _BY_TYPE = {
 
 def role_by_type(value: object) -> Role | None:
     """The role that a value states by being one of torchvision's ``tv_tensors``."""
-    for kind in type(value).__mro__:
+    return _role_of_classes(type(value).__mro__)
+
+
+@functools.lru_cache(256)
+def _role_of_classes(classes: tuple[type, ...]) -> Role | None:
+    for kind in classes:
         if kind.__module__.startswith("torchvision.tv_tensors."):
             return _BY_TYPE.get(kind.__name__)
     return None

@@ -97,6 +97,8 @@ class CachedStage:
         self.origin = origin
         self.plan = plan
         self.partner: CachedStage | None = None
+        # The user's steps may look at more of the user's own PIL image than its pixels.
+        self._keeps_info = bool(plan.user_steps) and not origin.records.owns_values
         self.cache = self._open_cache() if origin.policy.enabled else None
 
     def beside(self, partner: "CachedStage") -> "CachedStage":
@@ -167,14 +169,14 @@ class CachedStage:
         assert self.cache is not None
         with contextlib.suppress(Exception):
             self.run_head(loaded)
-            entry = entries.encode(slot, loaded, self.plan.wants_planes)
+            entry = entries.encode(slot, loaded, self.plan.wants_planes, self._keeps_info)
             self.cache.put([entry], seconds=0)
 
     def _open_cache(self) -> Cache:
         origin, plan = self.origin, self.plan
         lasting = origin.lasting and all(step.lasting for step in plan.head)
         spec = CacheSpec(
-            f"{entries.VERSION} {origin.identity} {plan.key}",
+            f"{entries.VERSION} {origin.identity} {self._keeps_info} {plan.key}",
             origin.records.slot_count,
             origin.policy.key or origin.records.name,
             origin.policy.cap,
@@ -208,7 +210,7 @@ class CachedStage:
         spare = _copy_for_another_head(sample) if partner else None
         self.run_head(sample)
         if partner and partner.cache and spare:
-            size = _image_bytes(sample) or self._mean_entry_size()
+            size = (not self._keeps_info and _image_bytes(sample)) or self._mean_entry_size()
             if partner.cache.wants(slot, size, len(self.origin.records)):
                 partner.offer(slot, spare)
         return sample
@@ -231,7 +233,7 @@ class CachedStage:
 
     def _entry(self, slot: int, sample: Sample) -> Entry | None:
         try:
-            return entries.encode(slot, sample, self.plan.wants_planes)
+            return entries.encode(slot, sample, self.plan.wants_planes, self._keeps_info)
         except Exception as error:
             name = self.origin.records.name
             warnings.warn(f"Samples of {name} cannot be cached: {error}", stacklevel=2)
@@ -250,12 +252,14 @@ class _Unstored:
     def add(self, entry: Entry | None, seconds: float) -> None:
         if entry is None:
             return
+        # Bare pixels are never written to. Other arrays may be, as soon as a step gets them.
+        is_bare = entry.tag and len(entry.parts) == 1
+        if not is_bare and self._size + entry.size < _FLUSH_BYTES:
+            entry = entry._replace(parts=[memoryview(b"".join(entry.parts))])
         self._entries.append(entry)
         self._size += entry.size
         self._seconds += seconds
-        # Bare pixels are never written to. Other arrays may be, as soon as a step gets them.
-        bare = entry.tag and len(entry.parts) == 1
-        if self._size >= _FLUSH_BYTES or not bare:
+        if self._size >= _FLUSH_BYTES:
             self.flush()
 
     def flush(self) -> None:

@@ -7,6 +7,7 @@ says its shape, and the rest of its sample follows as a pickle. Anything else is
 from typing import NamedTuple, get_args
 
 import numpy as np
+from PIL import Image
 
 from streamkit.cache import codec
 from streamkit.cache.store import Entry
@@ -73,9 +74,13 @@ class Layout(NamedTuple):
         return Pixels(array, self.form, reduction)
 
 
-def encode(slot: int, sample: Sample, planar: bool) -> Entry:
-    """An entry that shares the sample's memory. An image is left in `sample` as it is stored."""
-    pixels = Pixels.of(sample.value, planar) if sample.lone else None
+def encode(slot: int, sample: Sample, planar: bool, keep_info: bool = False) -> Entry:
+    """An entry that shares the sample's memory. An image is left in `sample` as it is stored.
+
+    With `keep_info`, a PIL image is pickled, so that it keeps its EXIF tags and the like.
+    """
+    is_bare = sample.lone and not (keep_info and isinstance(sample.value, Image.Image))
+    pixels = Pixels.of(sample.value, planar) if is_bare else None
     if pixels is None:
         stored = restored(sample.value), dict(sample.roles), sample.lone, sample.frame
         return Entry(slot, codec.frame(codec.encode(stored)), _PICKLE)

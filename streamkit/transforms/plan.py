@@ -58,14 +58,17 @@ class Plan:
         self.key = repr([options.fast, *(_signature(step) for step in self.head)])
         self.user_steps = [step for step in rest if not step.known]
         self.process_steps = [step for step in rest if step.draws_globally or not step.known]
-        self.moves = any(step.moves for step in self.steps)
+        self._takes = _what_they_take(self.steps)
+        # Unknown code that gets the image alone could move it, and has no way to move the rest.
+        is_blind = self._takes == "image" and bool(self.user_steps)
+        self.moves = is_blind or any(step.moves for step in self.steps)
         self.crop: BatchCrop | None = None
         if self.middle and options.draws_by_batch and not self.erasers:
             self.crop = self.middle[-1].batch_crop(self.middle[:-1], options.approximate)
         self.spare_resolution = self._spare_resolution(options.fast)
         # The tail wants channels first, and every library wants them last.
         self.wants_planes = not self.middle
-        self._takes = _what_they_take(self.steps)
+        self._own_fields = {name for step in self.steps for name in step.own_fields}
         self._voiced: set[str] = set()
         self._tails: dict[tuple[Form, int], Tail | None] = {}
 
@@ -195,9 +198,11 @@ class Plan:
 
     def _has_own_fields(self, sample: Sample) -> bool:
         fields = sample.value if isinstance(sample.value, Mapping) else {}
-        return any(name in fields for step in self.steps for name in step.own_fields)
+        return not self._own_fields.isdisjoint(fields)
 
     def _only_image(self, sample: Sample) -> Spatial | None:
+        if Role.MASK in sample.roles.values():  # which is quicker to tell
+            return None
         values = sample.candidates(self.steps[0].names)
         if len(values) != 1 or self._has_own_fields(sample):
             return None
@@ -256,7 +261,8 @@ def _trailing(steps: Sequence[Step], fits: Callable[[Step], bool]) -> list[Step]
 
 
 def _signature(step: Step) -> object:
-    return step.name, step.versions(), settings_of(step.transform)
+    fields = sorted(step.names.items()), sorted(step.own_fields)
+    return step.name, step.versions(), fields, settings_of(step.configured)
 
 
 def _none_to_spare(height: int, width: int) -> float:

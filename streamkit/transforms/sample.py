@@ -14,6 +14,7 @@ from streamkit.util.nesting import Path, is_nested, leaves, replaced, spelled
 
 Roles = Mapping[Path, Role]
 
+_NEVER_SPATIAL = {type(None), str, int, float, bool}
 _HOW_TO_SAY = (
     "Say what it is: sk.Field(..., role=...) for a file, or tv_tensors.Image, Mask or "
     "BoundingBoxes for a value of your own"
@@ -118,10 +119,10 @@ class Sample:
 
     def _candidates(self, names: Mapping[str, Role], skip: Collection[str]) -> Iterator[Spatial]:
         for path, data in leaves(self.value):
-            if data is None or (path and path[0] in skip):
+            if type(data) in _NEVER_SPATIAL or (path and path[0] in skip):
                 continue
             role = role_by_type(data) or self.role_at(path)
-            if role is Role.BOXES:
+            if role is Role.BOXES or (role and role_by_type(data)):
                 yield Spatial(path, data, role)
             elif role is not Role.PLAIN and _could_be_spatial(data):
                 if role not in (Role.IMAGE, Role.MASK):
@@ -161,9 +162,7 @@ def has_channels_last(array: np.ndarray, usual: bool) -> bool:
     first, middle, last = array.shape
     if (first <= 4) != (last <= 4):
         return last <= 4
-    if first > 4 and (first == middle) != (middle == last):
-        return bool(first == middle)
-    return usual
+    return usual or bool(first > 4 and first == middle != last)
 
 
 def height_and_width(image: object) -> tuple[int, int]:

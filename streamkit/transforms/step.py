@@ -67,6 +67,7 @@ class Step:
 
     def __init__(self, transform: Transform) -> None:
         self.transform = transform
+        self.configured: object = transform  # whose settings decide what it makes
         self.name: str = getattr(transform, "__name__", type(transform).__name__)
 
     def __call__(self, sample: Sample, draws: Draws) -> None:

@@ -1,12 +1,13 @@
 """Reading and replacing the values in nested dicts, tuples and lists."""
 
 import copy
+import numbers
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 
 # The keys and positions that lead to a value.
 Path = tuple[Hashable, ...]
 
-_SCALARS = (int, float, str, bytes, type(None))
+_SCALARS = (str, bytes, type(None))
 # An outermost sequence up to this long is a sample's fields, even if it starts with a number.
 _MOST_FIELDS = 16
 
@@ -32,6 +33,8 @@ def replaced(value: object, path: Path, new: object) -> object:
     if not path:
         return new
     key, rest = path[0], path[1:]
+    if type(value) is dict:  # the usual case, and much the quickest
+        return {**value, key: replaced(value[key], rest, new)}
     if isinstance(value, Mapping):
         result = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
         result[key] = replaced(value[key], rest, new)
@@ -52,7 +55,12 @@ def spelled(path: Path) -> str:
 def _is_container(items: Sequence[object], outermost: bool) -> bool:
     if outermost and len(items) <= _MOST_FIELDS:
         return True
-    first: object = items
-    while isinstance(first, tuple | list):
-        first = first[0] if first else None
-    return not isinstance(first, _SCALARS)
+    # The two ends of a long sequence speak for the rest.
+    for item in items if len(items) <= _MOST_FIELDS else (items[0], items[-1]):
+        if _is_container(item, False) if isinstance(item, tuple | list) else _is_object(item):
+            return True
+    return False
+
+
+def _is_object(item: object) -> bool:
+    return not isinstance(item, _SCALARS) and not isinstance(item, numbers.Number)

@@ -12,6 +12,11 @@ from tests.waiting import until
 SMALL = T.Compose([T.Resize((32, 32)), T.ToTensor()])
 
 
+@pytest.fixture(autouse=True)
+def saving(home, monkeypatch):
+    monkeypatch.setattr("streamkit.cache.cache._LEAST_SECONDS_SAVED", 0)
+
+
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
     return write_photographs(tmp_path_factory.mktemp("saving") / "a.zip", 12, (1600, 1200))

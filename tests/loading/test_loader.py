@@ -162,6 +162,7 @@ def test_notebook_code_works_under_every_start_method(small_zip):
         notebook.run(f"""
             import torch, streamkit as sk
             from torchvision import transforms as T
+            sk.configure(disk=0)
             offset = 100
             class Mean:
                 def __call__(self, image):

@@ -210,3 +210,58 @@ def test_monai_gets_what_its_own_loader_gives(tmp_path, dtype, suffix):
 def test_a_role_must_be_known():
     with pytest.raises(ValueError, match="role='label'.*mask, boxes"):
         sk.Field("{key}.npy", role="label")
+
+
+def test_v1_with_unknown_code_refuses_to_leave_a_mask_behind(load):
+    transform = v1.Compose([v1.ToTensor(), v1.Lambda(lambda image: image.flip(-1))])
+    with pytest.raises(TypeError, match="v2"):
+        load({"m": sk.Field("{key}_seg.png", "mask")}, transform=transform)
+
+
+@pytest.mark.parametrize(
+    "rest, step",
+    [
+        (("id", tv_tensors.Mask(MASK)), v2.RandomHorizontalFlip(1)),
+        ([None, [3, tv_tensors.Mask(MASK)]], v2.RandomVerticalFlip(1)),
+        ({"labels": tv_tensors.Mask([1, 2])}, v2.ToPureTensor()),
+        (tv_tensors.Mask(MASK), v2.ToDtype({torch.Tensor: torch.float32, "others": None}, True)),
+    ],
+)
+def test_samples_that_v2_understands_come_out_as_from_v2(rest, step):
+    sample = (torch.from_numpy(PHOTO).permute(2, 0, 1), rest)
+    data = sk.CachedDataset([sample], step)
+    assert repr(data[0]) == repr(data[0]) == repr(step(sample))
+
+
+def test_a_sample_without_pictures_is_converted_as_written():
+    assert (
+        sk.CachedDataset([(torch.arange(4), 1)], v2.ToDtype(torch.half))[0][0].dtype is torch.half
+    )
+
+
+def test_additional_targets_of_another_kind_do_not_share_a_cache():
+    A = pytest.importorskip("albumentations")
+    data = sk.CachedDataset([{"image": PHOTO, "other": MASK * 60}])
+    for like in ("image", "mask"):
+        data.transform = transform = A.Compose([A.Resize(5, 7)], additional_targets={"other": like})
+        assert np.array_equal(data[0]["other"], transform(image=PHOTO, other=MASK * 60)["other"])
+
+
+def test_the_users_code_sees_the_info_of_the_users_image():
+    (image := Image.fromarray(PHOTO)).info["note"] = "kept"
+    data = sk.CachedDataset([(image, 0)], v1.ToTensor())
+    data[0]
+    data.transform = v1.Compose([v1.RandomHorizontalFlip(0), lambda image: image.info])
+    assert data[0][0] == data[0][0] == {"note": "kept"}
+
+
+def test_monai_leaves_the_users_own_values_as_they_are():
+    M = pytest.importorskip("monai.transforms")
+    planes, mask = torch.from_numpy(PHOTO).permute(2, 0, 1), tv_tensors.Mask(MASK)
+    steps = M.Compose([M.EnsureType(track_meta=False), M.RandFlip(1, 0)])
+    data = sk.CachedDataset([planes], steps)
+    assert data[0].tolist() == data[0].tolist() == planes.flip(1).tolist()
+    sample = sk.CachedDataset([{"x": planes, "m": mask}], M.ScaleIntensityd("x"))[0]
+    assert repr(sample["m"]) == repr(mask)
+    with pytest.raises(ValueError, match="channels first.*channel_dim=-1"):
+        sk.CachedDataset([Image.fromarray(PHOTO)], M.EnsureChannelFirst(channel_dim=-1))[0]

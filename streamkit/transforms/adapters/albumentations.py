@@ -136,8 +136,10 @@ class AlbumentationsStep(Step):
         fields = sample.value if isinstance(sample.value, Mapping) else {}
         by_name = {
             name: fields[name]
-            for name in self.own_fields
-            if fields.get(name) is not None and not _has_stated_role(sample, name, fields[name])
+            for name in fields
+            if name in self.own_fields
+            and fields[name] is not None
+            and not _has_stated_role(sample, name, fields[name])
         }
         values = sample.spatial(self.names, skip=by_name)
         pictures = self._name_pictures([v for v in values if v.role is not Role.BOXES], transform)

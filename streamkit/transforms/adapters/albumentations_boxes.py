@@ -1,7 +1,6 @@
 """Boxes through albumentations, which moves them only in a pipeline that has ``bbox_params``."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -53,11 +52,8 @@ def _with_boxes(transform: Transform) -> Transform:
     import albumentations
 
     own = copy.deepcopy(transform)  # a Compose changes its members
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        pipeline = albumentations.Compose(
-            [own], albumentations.BboxParams("pascal_voc", clip=True), is_check_shapes=False
-        )
+    boxes = albumentations.BboxParams("pascal_voc", clip=True)
+    pipeline = albumentations.Compose([own], boxes, is_check_shapes=False)
     if hasattr(transform, "py_random"):
         pipeline.set_random_state(transform.random_generator, transform.py_random)
     return pipeline

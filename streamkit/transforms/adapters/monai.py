@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from streamkit.decode.pixels import Pixels
+from streamkit.decode.pixels import Pixels, restored
 from streamkit.decode.roles import Role, role_by_type
 from streamkit.transforms.randomness import Binding, Draws, Streams
 from streamkit.transforms.sample import Sample, has_channels_last
@@ -54,6 +54,7 @@ class MonaiStep(Step):
     """A transform, or the members of a ``Compose`` at the positions in `part`."""
 
     lasting = False  # what it makes names the objects that made it, for inverting
+    draws_globally = True
 
     def __init__(self, transform: Transform, part: range | None = None) -> None:
         super().__init__(transform)
@@ -62,6 +63,8 @@ class MonaiStep(Step):
         own = [transform] if part is None else [transform.transforms[at] for at in part]
         self._members = [member for one in own for member in _members(one)]
         self.name = ", ".join(Step(one).name for one in own)
+        self.configured = own, list(map(id, own))
+        self.known = all(map(_is_known, self._members))
         self.cacheable = all(map(_is_cacheable, own))
         self.random = False if self.cacheable else bool(self.random_parts()) or None
         self.moves = any(map(_moves, self._members))
@@ -71,6 +74,7 @@ class MonaiStep(Step):
     def __call__(self, sample: Sample, draws: Draws) -> None:
         if self._part is None or self._part.start == 0:
             self._hand_over(sample)
+        sample.value = restored(sample.value)
         if self._part is None:
             sample.value = self.transform(sample.value)
         else:
@@ -88,6 +92,7 @@ class MonaiStep(Step):
             if isinstance(value, Pixels) and value.form in ("array", "tensor"):
                 sample.value = value.restore()  # the user's own, as their dataset gave it
             elif isinstance(value, Pixels | Image.Image) or role_by_type(value):
+                self._require_channels_first()
                 sample.value = _meta_tensor(value)
         elif isinstance(value, Mapping):
             sample.value = self._as_loaded(sample, dict(value))
@@ -103,7 +108,7 @@ class MonaiStep(Step):
         for name, value in list(fields.items()):
             role = role_by_type(value) or sample.role_at((name,))
             affine = fields.get(f"{name}_affine")
-            if is_from(_PACKAGE, value):
+            if is_from(_PACKAGE, value) or not (name in named or sample.role_at((name,))):
                 continue
             if isinstance(value, np.ndarray) and isinstance(affine, np.ndarray) and role:
                 fields[name] = _volume(value, affine)
@@ -111,11 +116,22 @@ class MonaiStep(Step):
             elif isinstance(value, Image.Image) or (
                 role in (Role.IMAGE, Role.MASK) and getattr(value, "ndim", 0) >= 2
             ):
+                if isinstance(value, Image.Image):
+                    self._require_channels_first()
                 fields[name] = _meta_tensor(value)
                 sample.roles = {**sample.roles, (name,): role or Role.UNKNOWN}
             elif role is not None and name in named and _is_bare_array(value, role):
                 fields[name] = np.asarray(value, np.float32)  # its axes are the user's to name
         return fields
+
+    def _require_channels_first(self) -> None:
+        for member in self._everything:
+            axis = getattr(getattr(member, "adjuster", member), "input_channel_dim", None)
+            if axis not in (None, 0):
+                raise ValueError(
+                    f"MONAI is given the image with its channels first, but "
+                    f"{type(member).__name__} says channel_dim={axis!r}. Leave that argument out."
+                )
 
     def _note_left_behind(self, sample: Sample) -> None:
         """MONAI moves only the fields in a transform's ``keys``."""
@@ -156,10 +172,13 @@ def _is_random(member: Transform) -> bool:
     return _has_base(member, "RandomizableTrait")
 
 
-def _is_cacheable(member: Transform) -> bool:
+def _is_known(member: Transform) -> bool:
     kind = class_in(_PACKAGE, member)
-    stateless = not _is_random(member) and not _has_base(member, "ThreadUnsafe")
-    return bool(kind) and stateless and not kind.startswith(_NEVER_CACHED)
+    return bool(kind) and not any(part in kind for part in _NEVER_CACHED)
+
+
+def _is_cacheable(member: Transform) -> bool:
+    return _is_known(member) and not (_is_random(member) or _has_base(member, "ThreadUnsafe"))
 
 
 def _is_for_arrays(member: Transform) -> bool:

@@ -311,7 +311,9 @@ class V2Step(TorchvisionStep):
 
     def __init__(self, transform: Transform, members: Sequence[Sequence[Step]] = ()) -> None:
         super().__init__(transform, members)
-        self.takes = "either" if self.known else "sample"
+        self._goes_by_type = self.kind == "ToDtype" and isinstance(transform.dtype, dict)
+        self.takes = "either" if self.known and not self._goes_by_type else "sample"
+        self.moves |= self.kind == "ToTensor"  # which changes a mask that it takes for an image
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
         if sample.lone or self.kind == "Lambda":
@@ -327,12 +329,17 @@ class V2Step(TorchvisionStep):
 
     def _on_sample(self, sample: Sample, draws: Draws) -> None:
         values = sample.spatial(self.names)
-        canvas = next((height_and_width(v.data) for v in values if v.role is not Role.BOXES), None)
+        pictures = (value.data for value in values if value.role is Role.IMAGE)
+        canvas = next(map(height_and_width, pictures), None)
         values = [self._reconsidered(sample, value) for value in values]
         typed = [self._typed(value, canvas) for value in values]
-        if not self.known:  # it may need the labels too, as SanitizeBoundingBoxes does
+        # It may need the labels too, as SanitizeBoundingBoxes does.
+        if not self.known or self._goes_by_type or not (values or self.moves):
             for value, data in zip(values, typed, strict=True):
-                sample.put(value.path, data)
+                if not (
+                    self._goes_by_type and value.role is Role.IMAGE and _was_typed(value, data)
+                ):
+                    sample.put(value.path, data)
             sample.value = self.run(sample.value, draws)
         elif values:
             results = self.run(typed, draws)

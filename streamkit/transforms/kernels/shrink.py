@@ -2,7 +2,6 @@
 
 import math
 
-from streamkit.decode.image import HEADROOM
 from streamkit.decode.pixels import Pixels
 from streamkit.decode.resize import reduced
 from streamkit.transforms.randomness import Draws
@@ -11,6 +10,8 @@ from streamkit.transforms.step import Step
 
 # Less than this is not worth a resize.
 _LEAST_FACTOR = 1.25
+# The copy is resized again, so even the smallest crop keeps this much resolution in hand.
+_HEADROOM = 1.5
 
 
 class ShrinkForCrop(Step):
@@ -34,7 +35,7 @@ class ShrinkForCrop(Step):
         pixels = Pixels.of(sample.value) if sample.lone else None
         if pixels is None or pixels.array.shape[2] != 3:
             return
-        factor = self.spare_resolution(*pixels.size) / HEADROOM
+        factor = self.spare_resolution(*pixels.size) / _HEADROOM
         already = pixels.reduction.factor if pixels.reduction else 1
         sample.value = reduced(pixels, factor) if factor / already >= _LEAST_FACTOR else pixels
 

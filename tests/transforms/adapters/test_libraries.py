@@ -141,7 +141,9 @@ def test_monais_leading_transforms_are_cached_and_can_be_inverted(tmp_path):
     M, loads = monai.transforms, []
     np.save(path := tmp_path / "v.npy", np.random.default_rng(0).random((8, 9, 10)))
     fixed = [M.LoadImaged("v"), M.EnsureChannelFirstd("v"), M.Spacingd("v", 0.5), M.Flipd("v", 0)]
-    transform = M.Compose([*fixed, M.RandFlipd("v", 1, 1)])
+    transform = M.Compose(
+        [*fixed, M.RandFlipd("v", 1, 1), M.RandShiftIntensityd("v", (2, 2), prob=1)]
+    )
     data = sk.CachedDataset(Made(1, lambda i: loads.append(i) or {"v": str(path)}), transform)
     expected = monai.data.CacheDataset([{"v": str(path)}], transform, progress=False)[0]
     path.rename(path := tmp_path / "moved.npy")

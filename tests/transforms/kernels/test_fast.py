@@ -129,7 +129,7 @@ def test_large_jpegs_are_decoded_and_cached_smaller(tmp_path, orientation):
         exact, fast = (sk.ImageDataset(path, transform, fast=one) for one in (False, True))
         assert psnr(two_epochs(fast), two_epochs(exact)).median() >= 35
     # The smallest crop has a fifth of the area and sides of 3 to 4, so 339 pixels go to 64.
-    assert 12 < cache_of(exact).held / cache_of(fast).held <= (339 / 64) ** 2
+    assert 10 < cache_of(exact).held / cache_of(fast).held <= (339 / 64) ** 2
 
 
 def test_folds_give_the_same_pixels_whichever_view_decoded_them(tmp_path):

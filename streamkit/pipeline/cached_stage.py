@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
 from streamkit.cache.cache import Cache, CacheCap, CacheSpec, open_cache
 from streamkit.cache.store import Entry
@@ -97,8 +98,6 @@ class CachedStage:
         self.origin = origin
         self.plan = plan
         self.partner: CachedStage | None = None
-        # The user's steps may look at more of the user's own PIL image than its pixels.
-        self._keeps_info = bool(plan.user_steps) and not origin.records.owns_values
         self.cache = self._open_cache() if origin.policy.enabled else None
 
     def beside(self, partner: "CachedStage") -> "CachedStage":
@@ -138,6 +137,7 @@ class CachedStage:
                     sample = self._make(row, slot, draws, together.get(row))
                     if cache:
                         unstored.add(self._entry(slot, sample), time.perf_counter() - start)
+                    self._give_back_info(sample)
                     result.append(sample)
                     del sample
                 except Exception as error:
@@ -163,20 +163,22 @@ class CachedStage:
         if self.plan.head:
             self.plan.hand_over(sample)
             run(self.plan.head, sample, _AS_THEY_ARE)
+        if isinstance(sample.value, Image.Image) and not self.origin.records.owns_values:
+            sample.info = sample.value.info
 
     def offer(self, slot: int, loaded: Sample) -> None:
         """Keep a sample that a partner has loaded. Its faults are reported when it is asked for."""
         assert self.cache is not None
         with contextlib.suppress(Exception):
             self.run_head(loaded)
-            entry = entries.encode(slot, loaded, self.plan.wants_planes, self._keeps_info)
+            entry = entries.encode(slot, loaded, self.plan.wants_planes)
             self.cache.put([entry], seconds=0)
 
     def _open_cache(self) -> Cache:
         origin, plan = self.origin, self.plan
         lasting = origin.lasting and all(step.lasting for step in plan.head)
         spec = CacheSpec(
-            f"{entries.VERSION} {origin.identity} {self._keeps_info} {plan.key}",
+            f"{entries.VERSION} {origin.identity} {plan.key}",
             origin.records.slot_count,
             origin.policy.key or origin.records.name,
             origin.policy.cap,
@@ -192,8 +194,16 @@ class CachedStage:
             sample = entries.decode(entry, self.origin.roles)
         except (ImportError, AttributeError):  # stored with a class that no longer exists
             return None
+        self._give_back_info(sample)
         self.plan.admit(sample)
         return sample
+
+    def _give_back_info(self, sample: Sample) -> None:
+        """The user's code may look at more of the user's own PIL image than its pixels."""
+        is_seen = bool(self.plan.user_steps) or not self.plan.steps
+        if is_seen and sample.info and isinstance(sample.value, Pixels):
+            sample.value = image = sample.value.to_pillow()
+            image.info = dict(sample.info)
 
     def _make(self, row: int, slot: int, draws: Draws, decoded: object) -> Sample:
         if decoded is None:
@@ -204,13 +214,12 @@ class CachedStage:
             # A dataset may hand out its own arrays, which a transform must not overwrite.
             exposed = bool(self.plan.steps) and not self.origin.records.owns_values
             sample.value = detached(sample.value, everything=exposed)
-        partner = (
-            self.partner if self._partner_lacks(slot) and self._decodes_alike(sample) else None
-        )
+        shares = self._partner_lacks(slot) and self._decodes_alike(sample)
+        partner = self.partner if shares else None
         spare = _copy_for_another_head(sample) if partner else None
         self.run_head(sample)
         if partner and partner.cache and spare:
-            size = (not self._keeps_info and _image_bytes(sample)) or self._mean_entry_size()
+            size = _image_bytes(sample) or self._mean_entry_size()
             if partner.cache.wants(slot, size, len(self.origin.records)):
                 partner.offer(slot, spare)
         return sample
@@ -233,7 +242,7 @@ class CachedStage:
 
     def _entry(self, slot: int, sample: Sample) -> Entry | None:
         try:
-            return entries.encode(slot, sample, self.plan.wants_planes, self._keeps_info)
+            return entries.encode(slot, sample, self.plan.wants_planes)
         except Exception as error:
             name = self.origin.records.name
             warnings.warn(f"Samples of {name} cannot be cached: {error}", stacklevel=2)

@@ -7,12 +7,11 @@ says its shape, and the rest of its sample follows as a pickle. Anything else is
 from typing import NamedTuple, get_args
 
 import numpy as np
-from PIL import Image
 
 from streamkit.cache import codec
 from streamkit.cache.store import Entry
 from streamkit.decode.pixels import Form, Pixels, Reduction, restored
-from streamkit.transforms.sample import Frame, Roles, Sample
+from streamkit.transforms.sample import Frame, ImageInfo, Roles, Sample
 
 # Part of every cache's key. Raise it when the layout changes.
 VERSION = 2
@@ -27,9 +26,10 @@ class Extras(NamedTuple):
 
     frame: Frame | None
     reduction: Reduction | None
+    info: ImageInfo | None
 
 
-NO_EXTRAS = Extras(None, None)
+NO_EXTRAS = Extras(None, None, None)
 
 
 class Layout(NamedTuple):
@@ -74,13 +74,9 @@ class Layout(NamedTuple):
         return Pixels(array, self.form, reduction)
 
 
-def encode(slot: int, sample: Sample, planar: bool, keep_info: bool = False) -> Entry:
-    """An entry that shares the sample's memory. An image is left in `sample` as it is stored.
-
-    With `keep_info`, a PIL image is pickled, so that it keeps its EXIF tags and the like.
-    """
-    is_bare = sample.lone and not (keep_info and isinstance(sample.value, Image.Image))
-    pixels = Pixels.of(sample.value, planar) if is_bare else None
+def encode(slot: int, sample: Sample, planar: bool) -> Entry:
+    """An entry that shares the sample's memory. An image is left in `sample` as it is stored."""
+    pixels = Pixels.of(sample.value, planar) if sample.lone else None
     if pixels is None:
         stored = restored(sample.value), dict(sample.roles), sample.lone, sample.frame
         return Entry(slot, codec.frame(codec.encode(stored)), _PICKLE)
@@ -89,10 +85,10 @@ def encode(slot: int, sample: Sample, planar: bool, keep_info: bool = False) -> 
     flat = (pixels.planar() if planar else pixels.interleaved()).reshape(-1)
     sample.value = layout.pixels(flat, pixels.reduction)
     rest = []
-    if sample.frame or pixels.reduction:
+    if sample.frame or pixels.reduction or sample.info:
         # As plain tuples, which unpickle several times as fast.
         extras = [part and tuple(part) for part in (sample.frame, pixels.reduction)]
-        rest = codec.frame(codec.encode(extras))
+        rest = codec.frame(codec.encode([*extras, sample.info]))
     return Entry(slot, [flat.data, *rest], layout.tag)
 
 
@@ -101,15 +97,20 @@ def decode(entry: Entry, roles: Roles) -> Sample:
     if (layout := Layout.of(entry.tag)) is None:
         return Sample(*codec.decode(codec.unframe(entry.parts)))
     data = np.frombuffer(entry.parts[0], np.uint8)
-    frame, reduction = extras_from(data[layout.size :])
-    return Sample(layout.pixels(data, reduction), roles, lone=True, frame=frame)
+    return from_pixels(data, layout, extras_from(data[layout.size :]), roles)
+
+
+def from_pixels(data: np.ndarray, layout: Layout, extras: Extras, roles: Roles) -> Sample:
+    sample = Sample(layout.pixels(data, extras.reduction), roles, lone=True, frame=extras.frame)
+    sample.info = extras.info
+    return sample
 
 
 def extras_from(data: np.ndarray) -> Extras:
     if not len(data):
         return NO_EXTRAS
-    frame, reduction = codec.decode(codec.unframe([data.copy().data]))
-    return Extras(frame and Frame(*frame), reduction and Reduction(*reduction))
+    frame, reduction, info = codec.decode(codec.unframe([data.copy().data]))
+    return Extras(frame and Frame(*frame), reduction and Reduction(*reduction), info)
 
 
 def cut(head: bytearray, length: int, tag: int) -> list[int]:

@@ -44,10 +44,8 @@ class CachedImages:
         if (extras := self.extras([layout.size for layout in layouts])) is None:
             return None
         return [
-            Sample(layout.pixels(data[start:], reduction), roles, lone=True, frame=frame)
-            for start, layout, (frame, reduction) in zip(
-                offsets.tolist(), layouts, extras, strict=True
-            )
+            entries.from_pixels(data[start:], layout, own, roles)
+            for start, layout, own in zip(offsets.tolist(), layouts, extras, strict=True)
         ]
 
     def extras(self, sizes: list[int] | int) -> list[Extras] | None:

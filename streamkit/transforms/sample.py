@@ -13,6 +13,7 @@ from streamkit.transforms.tail import Patch
 from streamkit.util.nesting import Path, is_nested, leaves, replaced, spelled
 
 Roles = Mapping[Path, Role]
+ImageInfo = dict[str | tuple[int, int], object]
 
 _NEVER_SPATIAL = {type(None), str, int, float, bool}
 _HOW_TO_SAY = (
@@ -43,11 +44,12 @@ class Sample:
     Attributes:
         lone: Whether that is the image alone, or whatever steps have made of it.
         frame: What to put a lone image back into.
+        info: The EXIF tags and the like of the user's own PIL image, which `Pixels` lacks.
         patches: What the tail is to erase, once that has been drawn.
         doubts: What the user must be told if the transform moves pixels.
     """
 
-    __slots__ = ("_settled", "doubts", "frame", "lone", "patches", "roles", "value")
+    __slots__ = ("_settled", "doubts", "frame", "info", "lone", "patches", "roles", "value")
 
     def __init__(
         self, value: object, roles: Roles, lone: bool = False, frame: Frame | None = None
@@ -59,6 +61,7 @@ class Sample:
         self.doubts: list[str] = []
         # A `value` whose roles were settled, and what was found in it.
         self._settled: tuple[object, dict[Path, Spatial]] | None = None
+        self.info: ImageInfo | None = None
         self.patches: list[Patch] | None = None
 
     def whole(self) -> object:

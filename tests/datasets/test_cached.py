@@ -116,3 +116,11 @@ def test_subsets_under_one_key_do_not_share_samples():
     halves = [torch.utils.data.Subset(range(4), half) for half in ([0, 1], [2, 3])]
     first, second = (sk.CachedDataset(half, cache_key="v1") for half in halves)
     assert list(first) + list(second) == [0, 1, 2, 3]
+
+
+def test_views_with_any_kind_of_transform_share_what_the_dataset_made():
+    data = sk.CachedDataset([(picture(0), 3)])
+    flip = T.Compose([T.RandomHorizontalFlip(1), T.PILToTensor()])
+    assert data.with_transform(flip)[0][0].shape == (3, 30, 40)
+    assert data.with_transform(lambda sample: sample[::-1])[0] == (3, picture(0))
+    assert data[0] == (picture(0), 3) and data.stats.misses == 1

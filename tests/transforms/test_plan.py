@@ -10,7 +10,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import streamkit as sk
-from streamkit.transforms.adapters.torchvision import RANDOM
+from streamkit.transforms.adapters.torchvision.kinds import RANDOM
 from streamkit.transforms.randomness import ThreadDraws
 from tests.data import class_images, encoded, picture, write_zip
 

@@ -3,7 +3,7 @@
 from streamkit.transforms.adapters.albumentations import AlbumentationsAdapter
 from streamkit.transforms.adapters.monai import MonaiAdapter
 from streamkit.transforms.adapters.timm import TimmAdapter
-from streamkit.transforms.adapters.torchvision import TorchvisionAdapter
+from streamkit.transforms.adapters.torchvision.adapter import TorchvisionAdapter
 from streamkit.transforms.adapters.transformers import TransformersAdapter
 from streamkit.transforms.step import Adapter, Step, Transform
 from streamkit.util.objects import class_in, is_from

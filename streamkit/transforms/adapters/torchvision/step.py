@@ -1,8 +1,4 @@
-"""Torchvision's transforms, v1 and v2.
-
-Steps are recognised by exact type, since a subclass may do anything, but through its name:
-importing torchvision costs seconds and 150 MB, which data without images should not pay.
-"""
+"""What v1 and v2 share: a step on one image, as written, on a kernel or in a batch's tail."""
 
 import copy
 import functools
@@ -15,11 +11,24 @@ from PIL import Image
 
 from streamkit.decode.pixels import Form, Pixels, restored
 from streamkit.decode.resize import resized
-from streamkit.decode.roles import Role, role_by_type
-from streamkit.transforms.adapters.torchvision_kernels import (
+from streamkit.transforms.adapters.torchvision.kernels import (
     KERNELS,
     erased_patches,
     exact_colour_jitter,
+)
+from streamkit.transforms.adapters.torchvision.kinds import (
+    BATCHABLE,
+    CACHEABLE,
+    CHOOSERS,
+    CONVERSIONS,
+    CROPS,
+    DETERMINISTIC,
+    FLIPS,
+    ON_CANVAS,
+    PACKAGE,
+    RANDOM,
+    STILL,
+    TAKE_ARRAYS,
 )
 from streamkit.transforms.kernels import exact_hue, pillow
 from streamkit.transforms.kernels.batch_crop import DrawnCrop, RandomBox
@@ -28,78 +37,30 @@ from streamkit.transforms.kernels.opencv import opencv
 from streamkit.transforms.kernels.resize import quickly_resized
 from streamkit.transforms.kernels.shrink import ShrinkForCrop
 from streamkit.transforms.randomness import Draws
-from streamkit.transforms.sample import Sample, Spatial, has_channels_last, height_and_width
-from streamkit.transforms.step import Adapter, BatchCrop, Step, Transform
+from streamkit.transforms.sample import has_channels_last
+from streamkit.transforms.step import BatchCrop, Step, Transform
 from streamkit.transforms.tail import Patch, Tail
-from streamkit.util.objects import class_in, is_from
-
-_PACKAGE = "torchvision.transforms"
-
-# These change an image's type and none of its values.
-CONVERSIONS = {"PILToTensor", "ToImage", "ToPureTensor"}
-FLIPS = {"RandomHorizontalFlip", "RandomVerticalFlip"}
-BATCHABLE = CONVERSIONS | FLIPS | {"ToTensor", "ToDtype", "ConvertImageDtype", "Normalize"}
-CACHEABLE = CONVERSIONS | {"Resize", "CenterCrop", "Pad", "Grayscale", "RGB", "Identity"}
-DETERMINISTIC = CACHEABLE | (BATCHABLE - FLIPS) | {"ToPILImage", "FiveCrop", "TenCrop"}
-_RANDOM_COLOUR = {
-    *("ColorJitter", "GaussianBlur", "RandomAdjustSharpness", "RandomAutocontrast"),
-    *("RandomChannelPermutation", "RandomEqualize", "RandomErasing", "RandomGrayscale"),
-    *("RandomInvert", "RandomPhotometricDistort", "RandomPosterize", "RandomSolarize"),
-}
-# These draw only from torch, by the calls that `Draws.redirected` catches.
-RANDOM = {
-    *FLIPS,
-    *_RANDOM_COLOUR,
-    *("AugMix", "AutoAugment", "ElasticTransform", "RandAugment", "RandomAffine", "RandomCrop"),
-    *("RandomPerspective", "RandomResize", "RandomResizedCrop", "RandomRotation"),
-    *("RandomShortestSize", "RandomZoomOut", "ScaleJitter", "TrivialAugmentWide"),
-}
-_STILL = (BATCHABLE - FLIPS) | _RANDOM_COLOUR | {"Grayscale", "RGB", "Identity", "ToPILImage"}
-_CROPS = {"CenterCrop", "RandomCrop", "RandomResizedCrop"}
-# These come down to methods of a PIL image, for some of which a `Canvas` has a kernel.
-ON_CANVAS = {
-    *FLIPS,
-    *_CROPS,
-    *("Resize", "RandomRotation", "RandomAffine", "RandomPerspective", "RandomAdjustSharpness"),
-    *("AutoAugment", "RandAugment", "TrivialAugmentWide"),
-}
-_CHOOSERS = {"RandomApply", "RandomChoice", "RandomOrder"}
-# These take an array with its channels last. The others of v2 would pass it by.
-_TAKE_ARRAYS = {"ToImage", "ToTensor", "ToPILImage"}
-
-
-class TorchvisionAdapter(Adapter):
-    package = _PACKAGE
-
-    def steps(self, transform: Transform, expand: Callable[[Transform], list[Step]]) -> list[Step]:
-        kind = class_in(_PACKAGE, transform)
-        if kind == "ImageClassification":
-            return expand(_preset_as_steps(transform))
-        members = []
-        if kind == "Compose" or kind in _CHOOSERS:
-            members = [expand(child) for child in transform.transforms]
-        if kind == "Compose":
-            return [step for steps in members for step in steps]
-        version = V2Step if is_from(f"{_PACKAGE}.v2", transform) else V1Step
-        return [version(transform, members)]
+from streamkit.util.objects import class_in
 
 
 class TorchvisionStep(Step):
     """If it chooses among other transforms, `members` has the steps of each."""
 
+    is_v2 = False
+
     def __init__(self, transform: Transform, members: Sequence[Sequence[Step]] = ()) -> None:
         super().__init__(transform)
-        self.kind = kind = class_in(_PACKAGE, transform)
+        self.kind = kind = class_in(PACKAGE, transform)
         self._members = members
         self.parts = parts = [step for steps in members for step in steps]
         self.known = kind in DETERMINISTIC or kind in RANDOM
-        self.moves = kind not in _STILL
-        if kind in _CHOOSERS:
+        self.moves = kind not in STILL
+        if kind in CHOOSERS:
             # v1's RandomChoice and RandomOrder draw from Python's generator.
-            from_torch = kind == "RandomApply" or isinstance(self, V2Step)
+            from_torch = kind == "RandomApply" or self.is_v2
             self.known = from_torch and all(_is_known_here(part) for part in parts)
             self.moves = any(part.moves or not part.known for part in parts)
-        if self.known or kind in _CHOOSERS:
+        if self.known or kind in CHOOSERS:
             self.random = kind not in DETERMINISTIC
         self.cacheable = kind in CACHEABLE or (kind == "ToDtype" and transform.dtype is torch.uint8)
         self.converts = kind in CONVERSIONS
@@ -143,7 +104,9 @@ class TorchvisionStep(Step):
         forms = self._forms_after(before)
         crop, box = self.transform, None
         if self.kind == "RandomResizedCrop" and self._filter in pillow.FILTERS:
-            resize = quickly_resized if self.fast else resized if approximate else None
+            resize = resized if approximate else None
+            if self.fast:
+                resize = quickly_resized
             box = RandomBox(tuple(crop.scale), tuple(crop.ratio), self._filter, resize)
             if not (approximate and crop.antialias is True):  # tensors are resized another way
                 forms = {start: form for start, form in forms.items() if form == "pil"}
@@ -158,7 +121,7 @@ class TorchvisionStep(Step):
             return "image"
         if self.kind in ("PILToTensor", "ToTensor") and form in ("pil", "array"):
             return "tensor"
-        if form == "image" and (self.kind == "ToPureTensor" or not isinstance(self, V2Step)):
+        if form == "image" and (self.kind == "ToPureTensor" or not self.is_v2):
             return "tensor"
         return form
 
@@ -200,7 +163,7 @@ class TorchvisionStep(Step):
 
     def _takes_canvas(self) -> bool:
         """Without `fast`, a canvas only saves copying the part that a crop leaves out."""
-        return self.has_kernel if self.fast else self.kind in _CROPS
+        return self.has_kernel if self.fast else self.kind in CROPS
 
     def run(self, value: object, draws: Draws) -> object:
         """As written, but for a short cut to Pillow."""
@@ -261,7 +224,7 @@ class TorchvisionStep(Step):
 
     def _fold_values(self, tail: Tail) -> bool:
         kind, step = self.kind, self.transform
-        if tail.form == "array" and kind not in _TAKE_ARRAYS:
+        if tail.form == "array" and kind not in TAKE_ARRAYS:
             return False
         if self.erases:
             return tail.add_eraser()
@@ -269,7 +232,7 @@ class TorchvisionStep(Step):
             tail.flips.append(("Vertical" in kind, step.p))
             return True
         if kind in CONVERSIONS:
-            return kind != "PILToTensor" or tail.form == "pil" or isinstance(self, V2Step)
+            return kind != "PILToTensor" or tail.form == "pil" or self.is_v2
         if kind == "ToTensor":
             if tail.scale is not None or not self._converts_to_tensor(tail.form):
                 return False
@@ -287,115 +250,6 @@ class TorchvisionStep(Step):
         return form in ("pil", "array")
 
 
-class V1Step(TorchvisionStep):
-    """It takes one image, so it cannot move a mask."""
-
-    def __init__(self, transform: Transform, members: Sequence[Sequence[Step]] = ()) -> None:
-        super().__init__(transform, members)
-        # A Lambda or a subclass may be written for whole samples.
-        self.takes = "sample" if self.kind in ("", "Lambda") else "image"
-        self.moves = self.moves and self.takes == "image"
-
-    def __call__(self, sample: Sample, draws: Draws) -> None:
-        sample.value = self.on_image(sample.value, draws)
-
-    def receive(self, image: object, decoded_here: bool) -> object:
-        """An array that it cannot take, or what we decoded, becomes a PIL image."""
-        takes_arrays = self.kind in _TAKE_ARRAYS
-        image = pillow.as_pillow(image, arrays=not takes_arrays, tensors=decoded_here)
-        return _as_planes(image) if isinstance(image, np.ndarray) and not takes_arrays else image
-
-
-class V2Step(TorchvisionStep):
-    """It tells values apart by their types, so each is given the type that its role calls for."""
-
-    def __init__(self, transform: Transform, members: Sequence[Sequence[Step]] = ()) -> None:
-        super().__init__(transform, members)
-        self._goes_by_type = self.kind == "ToDtype" and isinstance(transform.dtype, dict)
-        self.takes = "either" if self.known and not self._goes_by_type else "sample"
-        self.moves |= self.kind == "ToTensor"  # which changes a mask that it takes for an image
-
-    def __call__(self, sample: Sample, draws: Draws) -> None:
-        if sample.lone or self.kind == "Lambda":
-            sample.value = self.on_image(sample.value, draws)
-        else:
-            self._on_sample(sample, draws)
-
-    def _as_written(self, image: object, draws: Draws) -> object:
-        image = restored(image)
-        if isinstance(image, np.ndarray) and self.known:
-            image = self._array_as_image(image)
-        return self.run(self._ready_for_to_tensor(image), draws)
-
-    def _on_sample(self, sample: Sample, draws: Draws) -> None:
-        values = sample.spatial(self.names)
-        pictures = (value.data for value in values if value.role is Role.IMAGE)
-        canvas = next(map(height_and_width, pictures), None)
-        values = [self._reconsidered(sample, value) for value in values]
-        typed = [self._typed(value, canvas) for value in values]
-        # It may need the labels too, as SanitizeBoundingBoxes does.
-        if not self.known or self._goes_by_type or not (values or self.moves):
-            for value, data in zip(values, typed, strict=True):
-                if not (
-                    self._goes_by_type and value.role is Role.IMAGE and _was_typed(value, data)
-                ):
-                    sample.put(value.path, data)
-            sample.value = self.run(sample.value, draws)
-        elif values:
-            results = self.run(typed, draws)
-            assert isinstance(results, list)
-            for value, given, result in zip(values, typed, results, strict=True):
-                unwrap = _was_typed(value, given) and self.kind != "ToImage"
-                sample.put(value.path, _untyped(result) if unwrap else result)
-
-    def _typed(self, value: Spatial, canvas: tuple[int, int] | None) -> object:
-        from torchvision import tv_tensors
-
-        data = value.data
-        if value.role is Role.IMAGE:
-            if isinstance(data, np.ndarray):
-                data = self._array_as_image(data)
-            if isinstance(data, torch.Tensor) and role_by_type(data) is None:
-                data = tv_tensors.Image(data.as_subclass(torch.Tensor))
-            return self._ready_for_to_tensor(data)
-        if role_by_type(data) is not None:
-            return data
-        if value.role is Role.BOXES:
-            boxes = torch.as_tensor(data).reshape(-1, 4)
-            return tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=canvas or (0, 0))
-        if isinstance(data, torch.Tensor):
-            return tv_tensors.Mask(data.as_subclass(torch.Tensor))
-        return tv_tensors.Mask(
-            _as_planes(np.array(data) if isinstance(data, Image.Image) else data)
-        )
-
-    def _reconsidered(self, sample: Sample, value: Spatial) -> Spatial:
-        """A value of no stated role stays a second image if v2 on its own would take it for one."""
-        data = value.data
-        is_converted = isinstance(data, np.ndarray) and self.kind in _TAKE_ARRAYS
-        unlike_a_mask = isinstance(data, np.ndarray) and (data.ndim > 2 or data.dtype.kind == "f")
-        if value.guessed and (isinstance(data, Image.Image) or (is_converted and unlike_a_mask)):
-            sample.roles = {**sample.roles, value.path: Role.IMAGE}
-            return value._replace(role=Role.IMAGE)
-        return value
-
-    def _array_as_image(self, array: np.ndarray) -> object:
-        if self.kind not in _TAKE_ARRAYS:
-            return _as_planes(array)
-        if array.ndim == 3 and not has_channels_last(array, usual=True):
-            return array.transpose(1, 2, 0)
-        return array
-
-    def _ready_for_to_tensor(self, image: object) -> object:
-        """``ToTensor`` passes tensors by, where the user expects floats from 0 to 1."""
-        if self.kind == "ToTensor" and (pixels := Pixels.of(image)) and pixels.form == "image":
-            return pixels.array
-        return image
-
-    def _converts_to_tensor(self, form: Form) -> bool:
-        return form != "tensor"
-
-
 class _Remembered:
     """A function with its last result kept. Unlike ``functools.cache``, it can be pickled."""
 
@@ -411,27 +265,11 @@ class _Remembered:
         return result
 
 
-def _preset_as_steps(preset: Transform) -> Transform:
-    """What ``weights.transforms()`` does."""
-    from torchvision import transforms
-    from torchvision.transforms import v2
-
-    return transforms.Compose(
-        [
-            transforms.Resize(preset.resize_size, preset.interpolation, None, preset.antialias),
-            transforms.CenterCrop(preset.crop_size),
-            v2.PILToTensor(),  # which passes a tensor by
-            transforms.ConvertImageDtype(torch.float32),
-            transforms.Normalize(preset.mean, preset.std),
-        ]
-    )
-
-
 def _is_known_here(step: Step) -> bool:
     return step.known and isinstance(step, TorchvisionStep)
 
 
-def _as_planes(array: object) -> torch.Tensor:
+def as_planes(array: object) -> torch.Tensor:
     """An array as a tensor with its channels first, if it has any."""
     assert isinstance(array, np.ndarray)
     if array.ndim == 3 and has_channels_last(array, usual=False):
@@ -439,12 +277,3 @@ def _as_planes(array: object) -> torch.Tensor:
     if array.dtype.kind == "u" and array.itemsize > 1:  # torch can do little with these
         array = array.astype(np.int64 if array.itemsize > 2 else np.int32)
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))
-
-
-def _was_typed(value: Spatial, given: object) -> bool:
-    """Whether a plain tensor was wrapped only for this step."""
-    return isinstance(value.data, torch.Tensor) and given is not value.data
-
-
-def _untyped(result: object) -> object:
-    return result.as_subclass(torch.Tensor) if isinstance(result, torch.Tensor) else result

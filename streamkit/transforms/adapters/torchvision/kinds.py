@@ -1,0 +1,35 @@
+"""What is known about each of torchvision's transforms, by the name of its class."""
+
+PACKAGE = "torchvision.transforms"
+
+# These change an image's type and none of its values.
+CONVERSIONS = {"PILToTensor", "ToImage", "ToPureTensor"}
+FLIPS = {"RandomHorizontalFlip", "RandomVerticalFlip"}
+BATCHABLE = CONVERSIONS | FLIPS | {"ToTensor", "ToDtype", "ConvertImageDtype", "Normalize"}
+CACHEABLE = CONVERSIONS | {"Resize", "CenterCrop", "Pad", "Grayscale", "RGB", "Identity"}
+DETERMINISTIC = CACHEABLE | (BATCHABLE - FLIPS) | {"ToPILImage", "FiveCrop", "TenCrop"}
+_RANDOM_COLOUR = {
+    *("ColorJitter", "GaussianBlur", "RandomAdjustSharpness", "RandomAutocontrast"),
+    *("RandomChannelPermutation", "RandomEqualize", "RandomErasing", "RandomGrayscale"),
+    *("RandomInvert", "RandomPhotometricDistort", "RandomPosterize", "RandomSolarize"),
+}
+# These draw only from torch, by the calls that `Draws.redirected` catches.
+RANDOM = {
+    *FLIPS,
+    *_RANDOM_COLOUR,
+    *("AugMix", "AutoAugment", "ElasticTransform", "RandAugment", "RandomAffine", "RandomCrop"),
+    *("RandomPerspective", "RandomResize", "RandomResizedCrop", "RandomRotation"),
+    *("RandomShortestSize", "RandomZoomOut", "ScaleJitter", "TrivialAugmentWide"),
+}
+STILL = (BATCHABLE - FLIPS) | _RANDOM_COLOUR | {"Grayscale", "RGB", "Identity", "ToPILImage"}
+CROPS = {"CenterCrop", "RandomCrop", "RandomResizedCrop"}
+# These come down to methods of a PIL image, for some of which a `Canvas` has a kernel.
+ON_CANVAS = {
+    *FLIPS,
+    *CROPS,
+    *("Resize", "RandomRotation", "RandomAffine", "RandomPerspective", "RandomAdjustSharpness"),
+    *("AutoAugment", "RandAugment", "TrivialAugmentWide"),
+}
+CHOOSERS = {"RandomApply", "RandomChoice", "RandomOrder"}
+# These take an array with its channels last. The others of v2 would pass it by.
+TAKE_ARRAYS = {"ToImage", "ToTensor", "ToPILImage"}

@@ -1,0 +1,33 @@
+"""The steps of ``torchvision.transforms``."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from streamkit.transforms.adapters.torchvision.kinds import (
+    TAKE_ARRAYS,
+)
+from streamkit.transforms.adapters.torchvision.step import TorchvisionStep, as_planes
+from streamkit.transforms.kernels import pillow
+from streamkit.transforms.randomness import Draws
+from streamkit.transforms.sample import Sample
+from streamkit.transforms.step import Step, Transform
+
+
+class V1Step(TorchvisionStep):
+    """It takes one image, so it cannot move a mask."""
+
+    def __init__(self, transform: Transform, members: Sequence[Sequence[Step]] = ()) -> None:
+        super().__init__(transform, members)
+        # A Lambda or a subclass may be written for whole samples.
+        self.takes = "sample" if self.kind in ("", "Lambda") else "image"
+        self.moves = self.moves and self.takes == "image"
+
+    def __call__(self, sample: Sample, draws: Draws) -> None:
+        sample.value = self.on_image(sample.value, draws)
+
+    def receive(self, image: object, decoded_here: bool) -> object:
+        """An array that it cannot take, or what we decoded, becomes a PIL image."""
+        takes_arrays = self.kind in TAKE_ARRAYS
+        image = pillow.as_pillow(image, arrays=not takes_arrays, tensors=decoded_here)
+        return as_planes(image) if isinstance(image, np.ndarray) and not takes_arrays else image

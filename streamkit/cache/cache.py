@@ -134,11 +134,12 @@ class Cache:
         if spilled:
             self.disk.put(spilled, self._ledger.disk_budget)
 
+    def wants_saving(self) -> bool:
+        return self._state() != self._saved and self._is_worth_saving()
+
     def save(self, size: int) -> bool:
         """Copy about `size` bytes from RAM to disk. Says whether there is more to copy."""
-        state = self.ram.generation, self.ram.size, self._ledger.disk_budget
-        if state == self._saved or not self._is_worth_saving():
-            return False
+        state = self._state()
         everything = np.arange(self.spec.slots)
         unsaved = np.flatnonzero(self.ram.has(everything) & ~np.array(self.disk.has(everything)))
         some = unsaved[: 1 + size // max(1, self.mean_entry_size())].tolist()
@@ -151,6 +152,9 @@ class Cache:
             return True
         self._saved = state  # or the disk is full: either way, until something changes
         return False
+
+    def _state(self) -> tuple[int, int, int]:
+        return self.ram.generation, self.ram.size, self._ledger.disk_budget
 
     def _is_worth_saving(self) -> bool:
         if self._row is None or not (self.spec.lasting and self._ledger.disk_budget):
@@ -167,9 +171,10 @@ class Cache:
             self._account()
 
     def _put_in_ram(self, entries: Sequence[Entry]) -> Sequence[Entry]:
-        if self._room() < sum(entry.size for entry in entries):
+        sizes = [entry.size for entry in entries]
+        if self._room() < sum(sizes):
             self._drop_idle_caches()
-        if self._room() < min(entry.size for entry in entries):
+        if self._room() < min(sizes):
             return entries
         with self._ledger.file.locked():
             try:

@@ -11,7 +11,7 @@ import psutil
 from streamkit.memory import registry
 from streamkit.memory.ledger import ledger
 
-# Saved at a time: about 20 ms of work, none of it under the GIL.
+# Saved at a time: about 20 ms of work, little of it under the GIL.
 _SLICE = 16 << 20
 # It is idle when no sample has been asked for in this long, or when this many cores are spare.
 _QUIET_SECONDS = 0.3
@@ -22,6 +22,8 @@ _MOST_SECONDS_AT_EXIT = 2.0
 
 
 class Saveable(Protocol):
+    def wants_saving(self) -> bool: ...
+
     def save(self, size: int) -> bool:
         """Copy about `size` bytes to disk. Says whether there is more to copy."""
 
@@ -45,7 +47,8 @@ class IdleSaver:
     def _run(self) -> None:
         while self._caches():
             time.sleep(_INTERVAL)
-            self._save_if_idle()
+            if any(cache.wants_saving() for cache in self._caches()):
+                self._save_if_idle()
 
     def _save_if_idle(self) -> None:
         now, clock, idle_seconds = time.monotonic(), ledger().clock, psutil.cpu_times().idle
@@ -66,12 +69,13 @@ class IdleSaver:
         """At least one slice, and more for up to `seconds`."""
         deadline = time.monotonic() + seconds
         for cache in self._caches():
-            while cache.save(_SLICE):
+            while cache.wants_saving() and cache.save(_SLICE):
                 if time.monotonic() > deadline or until():
                     return
 
 
 def _training_waits() -> bool:
     """In a container, the machine's spare cores may not be ours to use."""
-    recent = list(registry.deliveries)[-8:] if list(registry.running) else []
+    since = time.perf_counter() - _QUIET_SECONDS
+    recent = [one for one in list(registry.deliveries)[-8:] if one.time > since]
     return sum(one.waited for one in recent) > 0.2 * sum(one.seconds for one in recent)

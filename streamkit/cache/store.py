@@ -22,8 +22,6 @@ ALIGN = 64
 _GENERATION, _SIZE, _CLOSED, _HEADER = range(4)
 _COLUMNS = 4
 _WORTH_CUTTING = 4 << 20
-# Entries up to this size are written in one call, since each call lets go of the GIL.
-_WORTH_JOINING = 64 << 10
 _ZEROS = memoryview(bytes(ALIGN))
 
 # From an entry's first bytes, its length and its tag, the sizes of its parts.
@@ -164,12 +162,7 @@ class Store:
         parts: list[memoryview] = []
         for entry, size in zip(entries, sizes, strict=True):
             parts += [*entry.parts, _ZEROS[: -size % ALIGN]]
-        if max(sizes) <= _WORTH_JOINING:
-            parts = [memoryview(b"".join(parts))]
-        position = self._start + offsets[0]
-        for part in filter(len, parts):
-            files.write_at(self.file.fd, part, position)
-            position += len(part)
+        files.write_parts_at(self.file.fd, list(filter(len, parts)), self._start + offsets[0])
         self._header[_SIZE] = end
         self._offsets[slots] = offsets
         self._tags[slots] = [entry.tag for entry in entries]

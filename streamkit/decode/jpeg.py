@@ -16,9 +16,16 @@ _TABLES_AND_NOTES = frozenset((0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)))
 _SEGMENT = struct.Struct(">BBH")
 _FRAME = struct.Struct(">BHHB")
 
+# A header and its size. Small files from one program mostly have the very same one.
+_last_plain: tuple[bytes, tuple[int, int] | None] = b"", None
+
 
 def plain_size(data: bytes, exif: bool) -> tuple[int, int] | None:
     """The size of an 8-bit colour JPEG that needs no turning. None for anything else."""
+    global _last_plain
+    header, size = _last_plain
+    if size and data.startswith(header):
+        return size
     if data[:2] != b"\xff\xd8":
         return None
     at, size = 2, None
@@ -28,6 +35,8 @@ def plain_size(data: bytes, exif: bool) -> tuple[int, int] | None:
             if lead != 0xFF or length < 2 or (exif and marker == _EXIF_OR_XMP):
                 return None
             if marker == _SCAN:
+                if exif:  # so it is plain whichever way it is asked about
+                    _last_plain = data[: at + _SEGMENT.size], size
                 return size
             if marker in _FRAMES and size is None:
                 bits, height, width, channels = _FRAME.unpack_from(data, at + 4)

@@ -1,5 +1,6 @@
 """An 8-bit image as an array, which stands for it in the form that a transform expects."""
 
+import math
 import sys
 from types import ModuleType
 from typing import Literal, NamedTuple, TypeAlias
@@ -108,7 +109,7 @@ class Pixels:
         """Copy the image into a contiguous channels-first array of any type."""
         cv2 = _loaded_opencv()
         if cv2 is None or self.is_planar or self.array.shape[2] != 3:
-            target[...] = self.planes[..., ::-1] if mirrored else self.planes
+            target[...] = mirror(self.planes) if mirrored else self.planes
             return
         array = self.interleaved()
         planes = target if target.dtype == np.uint8 else np.empty(target.shape, np.uint8)
@@ -172,9 +173,19 @@ def restored(value: object) -> object:
 
 def to_planes(image: Image.Image) -> np.ndarray:
     """An RGB or grey image as a channels-first array."""
-    bands = image.getbands()
-    planes = bytearray().join([image.tobytes("raw", band) for band in bands])
-    return np.frombuffer(planes, np.uint8).reshape(len(bands), image.height, image.width)
+    (width, height), is_grey = image.size, image.mode == "L"
+    lines = image.tobytes("raw", "L" if is_grey else "RGB;L")  # each channel's in turn
+    channels = 1 if is_grey else 3
+    shape, strides = (channels, height, width), (width, channels * width, 1)
+    return np.ndarray(shape, np.uint8, lines, strides=strides).copy()
+
+
+def mirror(planes: np.ndarray) -> np.ndarray:
+    """8-bit planes with left and right exchanged."""
+    if planes.strides[-1] != 1 or (word := math.gcd(planes.shape[-1], 8)) == 1:
+        return planes[..., ::-1]
+    # Reversing words and swapping their bytes is three times as fast as reversing bytes.
+    return planes.view(f">u{word}")[..., ::-1].astype(f"<u{word}", order="C").view(np.uint8)
 
 
 def from_planes(planes: np.ndarray) -> Image.Image:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamkit.loading.collate import collate
+from streamkit.loading.devices import on_the_cpu
 from streamkit.loading.padding import pad_collate
-from streamkit.pipeline.batching import PixelBatch, Samples, Seeds
+from streamkit.pipeline.batching import BatchRun, PixelBatch, Samples, Seeds
 from streamkit.pipeline.pipeline import Pipeline
 from streamkit.sampling.schedule import BatchRequest
 from streamkit.transforms.adapters import ADAPTERS
@@ -69,17 +70,16 @@ class BatchMaker:
         stand_in = self.pipeline.stand_in(int(request.indices[0]))
         return self._make(BatchRequest(np.array([stand_in]), request.seeds[:1]))
 
+    def run(self, request: BatchRequest) -> BatchRun:
+        seeds = Seeds(request.seeds, self._randomness, self._may_load)
+        return self.pipeline.run(request.indices, seeds)
+
     def _make(self, request: BatchRequest) -> MadeBatch:
-        run = self.pipeline.run(
-            request.indices, Seeds(request.seeds, self._randomness, self._may_load)
-        )
+        run = self.run(request)
         made = run.batch(request.threads) if self._collate_fn is None else run.samples()
         if not isinstance(made, PixelBatch):
             return self._collated(made, request)
-        if not made.collated:
-            assert isinstance(made.rest, list)
-            made.rest = collate(made.rest, lambda at: f"sample {at} of the batch")
-        return MadeBatch(made, made.pixels.shape[0])
+        return MadeBatch(with_rest_collated(made), made.pixels.shape[0])
 
     def _collated(self, samples: Samples, request: BatchRequest) -> MadeBatch:
         indices, values = request.indices[list(samples)], list(samples.values())
@@ -95,3 +95,11 @@ class BatchMaker:
         else:
             batch = self._collate_fn(values)
         return MadeBatch(batch, len(indices))
+
+
+def with_rest_collated(batch: PixelBatch) -> PixelBatch:
+    if not batch.collated:
+        assert isinstance(batch.rest, list)
+        with on_the_cpu():
+            batch.rest = collate(batch.rest, lambda at: f"sample {at} of the batch")
+    return batch

@@ -7,7 +7,6 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 
 from streamkit.loading.allowance import PrefetchAllowance
@@ -15,12 +14,12 @@ from streamkit.loading.batches import BatchMaker, MadeBatch
 from streamkit.loading.devices import DeviceMover, on_the_cpu
 from streamkit.loading.pool import WaitingWorkers
 from streamkit.loading.prefetch import Prefetcher, ReadyBatch
-from streamkit.loading.workers import Context, Worker, pickled
+from streamkit.loading.quick import QuickBatches
+from streamkit.loading.workers import Context, Worker, kill_all, pickled
 from streamkit.memory.variables import measure
 from streamkit.pipeline.batching import NotCached, PixelBatch
 from streamkit.pipeline.pipeline import Weight
 from streamkit.sampling.schedule import BatchRequest, EpochPlan
-from streamkit.transforms.tail import flip
 
 # A cached batch of up to this many bytes is made in less time than it takes to change threads.
 _QUICK = 4 << 20
@@ -56,7 +55,8 @@ class Engine:
         self._count = 0
         self._in_processes = False
         self._trusts_the_cache = True
-        self._quick = False
+        self._may_be_quick = True
+        self._quick: QuickBatches | None = None
         self._taken = 0
         self._prefetcher: Prefetcher | None = None
         self._workers: list[Worker] = []
@@ -71,17 +71,14 @@ class Engine:
 
     def take(self) -> ReadyBatch:
         with self._busy:
-            if self.ahead > self._allowance.depth() + self._count:
+            if self._prefetcher and self.ahead > self._allowance.depth() + self._count:
                 self._stop()  # the budget has shrunk under what was made ahead
-            request = self._plan[self._taken]
-            if self._quick and not self._maker.needs_only_tail(request.indices):
-                self._stop()  # the cache has shrunk, so there is work for threads again
             try:
-                ready = self._next(request)
+                ready = self._next()
             except NotCached:  # released since the pass began, so the user's code must run again
                 self._stop()
                 self._trusts_the_cache = False
-                ready = self._next(request)
+                ready = self._next()
             self._taken += 1
             if self._allowance.observe(ready.size, ready.scratch):
                 each = ready.size // ready.samples, ready.scratch // ready.samples
@@ -98,11 +95,17 @@ class Engine:
             finally:
                 self._busy.release()
 
-    def _next(self, request: BatchRequest) -> ReadyBatch:
+    def _next(self) -> ReadyBatch:
         if not self._started:
             self._start()
+        if self._quick:
+            if made := self._quick.take():
+                return self._with_tail_done(*made, copies=1)
+            self._stop()  # the cache has shrunk, so there is work for threads again
+            self._may_be_quick = False
+            self._start()
         if self._prefetcher is None:
-            return self._finish(self._maker, request)
+            return self._finish(self._maker, self._plan[self._taken])
         self._prefetcher.submit(self._allowance.depth())
         return self._prefetcher.take()
 
@@ -119,7 +122,9 @@ class Engine:
         self._allowance.observe(samples * weight.size, samples * weight.scratch)
         small = 0 < samples * weight.size <= _QUICK and not self._in_processes
         small &= not (self._mover and self._mover.takes_pixels)  # threads send batches ahead
-        self._quick = small and self._maker.needs_only_tail(coming)
+        if small and self._may_be_quick and self._maker.needs_only_tail(coming):
+            buffers = self._allowance.buffers
+            self._quick = QuickBatches(self._maker, self._plan, self._taken, buffers)
         count = 0 if self._quick else self._count
         self._allowance.start(self, count)
         if not count:
@@ -145,7 +150,7 @@ class Engine:
         self._workers = self._waiting.take(self._maker.pipeline)
         if len(self._workers) == self._count:
             return
-        self._kill_workers()
+        kill_all(self._workers)
         payload: BatchMaker | bytes = self._maker
         if self._context.get_start_method() == "fork":
             self._maker.ready_to_fork()
@@ -155,49 +160,47 @@ class Engine:
             self._workers.append(Worker(self._context, payload))
 
     def _stop(self) -> None:
+        self._quick = None
         prefetcher, self._prefetcher = self._prefetcher, None
         if prefetcher:
             prefetcher.stop()
         if self._workers and self._taken == len(self._plan) and self._maker.has_no_state:
             self._waiting.keep(self._workers, self._maker.pipeline, _WAIT)
             self._workers = []
-        self._kill_workers()
+        kill_all(self._workers)
         if prefetcher:
             prefetcher.join()
         if self._started:
             self._started = False
             self._allowance.stop()
 
-    def _kill_workers(self) -> None:
-        while self._workers:
-            self._workers.pop().kill()
-
     def _finish(
         self, make: Callable[[BatchRequest], MadeBatch], request: BatchRequest
     ) -> ReadyBatch:
+        copies = 2 if isinstance(make, Worker) else 1
         with on_the_cpu():
             batch, count = make(request)
-            copies = 2 if isinstance(make, Worker) else 1
             if not isinstance(batch, PixelBatch):
                 size = measure(batch)[0]
-                scratch = copies * size
-            else:
-                pixels = math.prod(batch.pixels.shape)
-                rest = 0 if batch.collated else measure(batch.rest)[0]  # labels alone weigh nothing
-                scratch = copies * (pixels + rest)
-                size = pixels + rest
-                if not (self._mover and self._mover.takes_pixels):
-                    images = self._run_tail(batch, request.threads)
-                    batch, size = batch.with_images(images), images.nbytes + rest
-            if self._mover is None or not count:
-                return ReadyBatch(batch, count, size, scratch)
-            return ReadyBatch(self._mover.send(batch), count, size * self._mover.host_cost, scratch)
+                return self._sent(ReadyBatch(batch, count, size, copies * size))
+            if self._mover and self._mover.takes_pixels:
+                size = math.prod(batch.pixels.shape) + _size_of_rest(batch)
+                return self._sent(ReadyBatch(batch, count, size, copies * size))
+            allocate = self._allowance.buffers.allocate
+            images = batch.tail.apply(batch.pixels, batch.flips, allocate, request.threads)
+            return self._with_tail_done(batch, torch.from_numpy(images), copies)
 
-    def _run_tail(self, batch: PixelBatch, threads: int) -> torch.Tensor:
-        tail, allocate = batch.tail, self._allowance.buffers.allocate
-        if not (self._quick and tail.factors):
-            return torch.from_numpy(tail.apply(batch.pixels, batch.flips, allocate, threads))
-        # In the training thread, torch's own threads are free to help.
-        pixels = flip(batch.pixels[:], batch.flips)
-        images = torch.from_numpy(allocate(pixels.shape, np.float32))
-        return tail.on_tensor(torch.from_numpy(pixels), None, tail.factors, images)
+    def _with_tail_done(self, batch: PixelBatch, images: torch.Tensor, copies: int) -> ReadyBatch:
+        rest = _size_of_rest(batch)
+        size, scratch = images.nbytes + rest, copies * (images.numel() + rest)
+        return self._sent(ReadyBatch(batch.with_images(images), images.shape[0], size, scratch))
+
+    def _sent(self, ready: ReadyBatch) -> ReadyBatch:
+        if self._mover is None or not ready.samples:
+            return ready
+        size = ready.size * self._mover.host_cost
+        return ready._replace(batch=self._mover.send(ready.batch), size=size)
+
+
+def _size_of_rest(batch: PixelBatch) -> int:
+    return 0 if batch.collated else measure(batch.rest)[0]  # labels alone weigh nothing

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Sequence
 
-from streamkit.loading.workers import Worker
+from streamkit.loading.workers import Worker, kill_all
 from streamkit.memory import registry
 from streamkit.memory.ledger import PREFETCH
 
@@ -27,7 +27,7 @@ class WaitingWorkers:
         self.release()
         self._workers, self._serving = list(workers), serving
         if seconds is not None:
-            self._timer = threading.Timer(seconds, _kill, [self._workers])
+            self._timer = threading.Timer(seconds, kill_all, [self._workers])
             self._timer.name, self._timer.daemon = "streamkit-workers", True
             self._timer.start()
 
@@ -48,7 +48,7 @@ class WaitingWorkers:
     def release(self) -> None:
         if self._owner == os.getpid():
             self._stop_timer()
-            _kill(self._workers)
+            kill_all(self._workers)
             self._serving = None
 
     def _stop_timer(self) -> None:
@@ -57,8 +57,3 @@ class WaitingWorkers:
             timer.cancel()
             if timer is not threading.current_thread():
                 timer.join()
-
-
-def _kill(workers: list[Worker]) -> None:
-    while workers:
-        workers.pop().kill()

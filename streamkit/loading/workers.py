@@ -126,6 +126,11 @@ class Worker:
         return StreamkitError(f"{what} {how}. Pass num_workers=0 to run the same code here.")
 
 
+def kill_all(workers: list[Worker]) -> None:
+    while workers:
+        workers.pop().kill()
+
+
 def pickled(maker: BatchMaker) -> bytes:
     """By value, so that lambdas and classes from a notebook cell reach a spawned worker."""
     return bytes(cloudpickle.dumps(maker))

@@ -10,7 +10,7 @@ import torch
 from streamkit.decode.pixels import Pixels
 from streamkit.pipeline.cached_stage import CachedStage
 from streamkit.pipeline.in_place import CachedImages
-from streamkit.pipeline.labels import Labels
+from streamkit.pipeline.labels import Labels, relabels
 from streamkit.pipeline.skipping import FaultPolicy
 from streamkit.transforms.plan import run
 from streamkit.transforms.randomness import Draws, Randomness
@@ -43,7 +43,8 @@ class PixelBatch:
     patches: Sequence[Sequence[Patch]] = ()
 
     def with_images(self, images: torch.Tensor) -> object:
-        erase(images, self.patches)
+        if self.patches:
+            erase(images, self.patches)
         wrap = self.tail.wrap
         return replaced(self.rest, self.path, wrap(images) if wrap else images)
 
@@ -81,8 +82,7 @@ class BatchRun:
         self._faults = faults
         self._rows = rows
         self._seeds = seeds
-        self._relabels = labels is not None and labels.transform is not None
-        self._steps_are_known = not (self._plan.user_steps or self._relabels)
+        self._relabels = relabels(labels)
         self._steps_fit_threads = not (self._plan.process_steps or self._relabels)
 
     def samples(self) -> Samples:
@@ -105,24 +105,25 @@ class BatchRun:
 
     def batch(self, threads: int = 1) -> PixelBatch | Samples:
         """A batch for the tail if its images are alike, and otherwise whole samples."""
-        if (
-            self._plan.is_only_tail
-            and not self._relabels
-            and (ready := self._straight_from_cache())
-        ):
+        if ready := self.straight_from_cache():
             return ready
         parts = split_over_threads(self._middles, len(self._rows), threads)
         made = {position: sample for part in parts for position, sample in part.items()}
         return self._stacked(made) or self._tails_one_by_one(made)
 
-    def _straight_from_cache(self) -> PixelBatch | None:
+    def straight_from_cache(self) -> PixelBatch | None:
+        """The batch, if it lies in RAM and there is nothing to do for each sample."""
+        if self._relabels or not self._plan.is_only_tail:
+            return None
         images = self._in_place(self._rows)
         if images is None or (layout := images.layout()) is None:
             return None
         extras = images.extras(layout.size)
-        if extras is None or not self._plan.takes_as_stored(extras[0].frame):
+        if extras is None:
             return None
         frames = [one.frame for one in extras] if self._labels is None else []
+        if frames and not (_are_alike(frames) and all(map(self._plan.takes_as_stored, frames))):
+            return None
         if (tail := self._plan.batch_tail(layout.form, layout.channels)) is None:
             return None
         self._count_hits(len(self._rows))
@@ -145,7 +146,8 @@ class BatchRun:
     def _middles(self, part: range) -> dict[int, Sample]:
         with self._generators() as (loading, draws):
             # Known steps can simply be run again if a release spoils what they read.
-            images = self._in_place(self._rows[part]) if self._steps_are_known else None
+            is_repeatable = not (self._plan.user_steps or self._relabels)
+            images = self._in_place(self._rows[part]) if is_repeatable else None
             if images and (samples := images.samples(self._stage.origin.roles)):
                 for sample in samples:
                     self._plan.admit(sample)
@@ -168,6 +170,9 @@ class BatchRun:
         )
         made = {}
         for position, sample in samples:
+            if plan.is_only_tail and not self._relabels and _is_ready_for_tail(sample):
+                made[position] = sample
+                continue
             try:
                 self._hand_over(sample)
                 cropped = None
@@ -197,10 +202,9 @@ class BatchRun:
         images = [sample.value for sample in made.values() if isinstance(sample.value, Pixels)]
         kinds = {(image.array.shape, image.form) for image in images}
         frames = [sample.frame for sample in made.values()]
-        paths = {frame and frame.path for frame in frames}
         if self._plan.erasers and any(sample.patches is None for sample in made.values()):
             return None
-        if len(images) != len(made) or len(kinds) != 1 or len(paths) != 1:
+        if len(images) != len(made) or len(kinds) != 1 or not _are_alike(frames):
             return None
         if (tail := self._plan.batch_tail(images[0].form, images[0].array.shape[2])) is None:
             return None
@@ -261,6 +265,7 @@ class BatchRun:
                 if self._seeds is not None and not self._seeds.may_load:
                     raise NotCached
                 self._seed(loading, part[offset], _FOR_LOADING if self._plan.steps else 0)
+                origin.find_generators()  # which is no part of what a sample costs
 
         return self._stage.each(rows.tolist(), loading, before_loading)
 
@@ -309,6 +314,15 @@ class BatchRun:
         assert self._stage.cache is not None
         self._stage.cache.touch(count)
         self._stage.origin.tally.count(count, 0)
+
+
+def _is_ready_for_tail(sample: Sample) -> bool:
+    return isinstance(sample.value, Pixels) and sample.frame is None and not sample.doubts
+
+
+def _are_alike(frames: Sequence[Frame | None]) -> bool:
+    """Whether each sample has its image in the same place."""
+    return len({frame and frame.path for frame in frames}) == 1
 
 
 def _leave_the_cache(sample: Sample, images: CachedImages) -> None:

@@ -118,33 +118,33 @@ class CachedStage:
         on_disk = cache is not None and cache.has_disk()
         if cache:
             cache.touch(len(rows))
+        is_cold = len(self.missing(rows)) == len(set(rows)) == len(rows)
         unstored = _Unstored(cache)
         together: Mapping[int, object] = {}
         hits = 0
         for position, (row, slot) in enumerate(zip(rows, slots, strict=True)):
-            # In a list, so that this frame does not keep a sample that the caller has dropped.
-            result: list[Sample | Exception] = [*filter(None, [self._recall(slot, on_disk)])]
-            if result:
+            sample: Sample | Exception | None = None if is_cold else self._recall(slot, on_disk)
+            if sample is not None:
                 hits += 1
             else:
                 before_loading(position)
-                self.origin.find_generators()  # which is no part of what a sample costs
                 start = time.perf_counter()
                 try:
-                    if position % _TOGETHER == 0 and not self.origin.user_code:
+                    if position % _TOGETHER == 0 and records.loads_together:
                         coming = rows[position : position + _TOGETHER]
-                        together = records.load_together(self.missing(coming).tolist())
+                        together = self._load_together(coming, is_cold)
                     sample = self._make(row, slot, draws, together.get(row))
                     if cache:
                         unstored.add(self._entry(slot, sample), time.perf_counter() - start)
-                    self._give_back_info(sample)
-                    result.append(sample)
-                    del sample
+                    if sample.info:
+                        self._give_back_info(sample)
                 except Exception as error:
-                    result.append(error)
+                    sample = error
             if position == len(rows) - 1:
                 unstored.flush()
                 self.origin.tally.count(hits, len(rows) - hits)
+            # In a list, so that this frame does not keep a sample that the caller has dropped.
+            result, sample = [sample], None
             yield result.pop()
 
     def missing(self, rows: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -163,7 +163,7 @@ class CachedStage:
         if self.plan.head:
             self.plan.hand_over(sample)
             run(self.plan.head, sample, _AS_THEY_ARE)
-        if isinstance(sample.value, Image.Image) and not self.origin.records.owns_values:
+        if not self.origin.records.owns_values and isinstance(sample.value, Image.Image):
             sample.info = sample.value.info
 
     def offer(self, slot: int, loaded: Sample) -> None:
@@ -205,6 +205,11 @@ class CachedStage:
             sample.value = image = sample.value.to_pillow()
             image.info = dict(sample.info)
 
+    def _load_together(self, rows: Sequence[int], is_cold: bool) -> Mapping[int, object]:
+        if self.origin.user_code:
+            return {}
+        return self.origin.records.load_together(rows if is_cold else self.missing(rows).tolist())
+
     def _make(self, row: int, slot: int, draws: Draws, decoded: object) -> Sample:
         if decoded is None:
             sample = self.origin.load(row, draws, self.plan.spare_resolution)
@@ -214,15 +219,19 @@ class CachedStage:
             # A dataset may hand out its own arrays, which a transform must not overwrite.
             exposed = bool(self.plan.steps) and not self.origin.records.owns_values
             sample.value = detached(sample.value, everything=exposed)
-        shares = self._partner_lacks(slot) and self._decodes_alike(sample)
-        partner = self.partner if shares else None
-        spare = _copy_for_another_head(sample) if partner else None
-        self.run_head(sample)
-        if partner and partner.cache and spare:
-            size = _image_bytes(sample) or self._mean_entry_size()
-            if partner.cache.wants(slot, size, len(self.origin.records)):
-                partner.offer(slot, spare)
+        if self.partner and self._partner_lacks(slot) and self._decodes_alike(sample):
+            self._run_both_heads(self.partner, slot, sample)
+        else:
+            self.run_head(sample)
         return sample
+
+    def _run_both_heads(self, partner: "CachedStage", slot: int, sample: Sample) -> None:
+        assert partner.cache is not None
+        spare = _copy_for_another_head(sample)
+        self.run_head(sample)
+        size = _image_bytes(sample) or self._mean_entry_size()
+        if partner.cache.wants(slot, size, len(self.origin.records)):
+            partner.offer(slot, spare)
 
     def _partner_lacks(self, slot: int) -> bool:
         other = self.partner.cache if self.partner else None
@@ -262,11 +271,11 @@ class _Unstored:
         if entry is None:
             return
         # Bare pixels are never written to. Other arrays may be, as soon as a step gets them.
-        is_bare = entry.tag and len(entry.parts) == 1
-        if not is_bare and self._size + entry.size < _FLUSH_BYTES:
+        is_bare, size = entry.tag and len(entry.parts) == 1, entry.size
+        if not is_bare and self._size + size < _FLUSH_BYTES:
             entry = entry._replace(parts=[memoryview(b"".join(entry.parts))])
         self._entries.append(entry)
-        self._size += entry.size
+        self._size += size
         self._seconds += seconds
         if self._size >= _FLUSH_BYTES:
             self.flush()

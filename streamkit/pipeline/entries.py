@@ -50,11 +50,6 @@ class Layout(NamedTuple):
         return cls(_FORMS[tag >> 4], bool(tag & 8), tag & 7, height, width)
 
     @property
-    def tag(self) -> int:
-        kind = _FORMS.index(self.form) << 4 | self.planar << 3 | self.channels
-        return (kind << _SIDE_BITS | self.height) << _SIDE_BITS | self.width
-
-    @property
     def size(self) -> int:
         return self.channels * self.height * self.width
 
@@ -81,15 +76,24 @@ def encode(slot: int, sample: Sample, planar: bool) -> Entry:
         stored = restored(sample.value), dict(sample.roles), sample.lone, sample.frame
         return Entry(slot, codec.frame(codec.encode(stored)), _PICKLE)
     height, width, channels = pixels.array.shape
-    layout = Layout(pixels.form, planar, channels, height, width)
-    flat = (pixels.planar() if planar else pixels.interleaved()).reshape(-1)
-    sample.value = layout.pixels(flat, pixels.reduction)
+    array = pixels.planar() if planar else pixels.interleaved()
+    sample.value = Pixels(
+        array.transpose(1, 2, 0) if planar else array, pixels.form, pixels.reduction
+    )
     rest = []
     if sample.frame or pixels.reduction or sample.info:
         # As plain tuples, which unpickle several times as fast.
         extras = [part and tuple(part) for part in (sample.frame, pixels.reduction)]
         rest = codec.frame(codec.encode([*extras, sample.info]))
-    return Entry(slot, [flat.data, *rest], layout.tag)
+    return Entry(
+        slot, [array.data.cast("B"), *rest], _tag(pixels.form, planar, channels, height, width)
+    )
+
+
+def _tag(form: Form, planar: bool, channels: int, height: int, width: int) -> int:
+    """The inverse of `Layout.of`."""
+    kind = _FORMS.index(form) << 4 | planar << 3 | channels
+    return (kind << _SIDE_BITS | height) << _SIDE_BITS | width
 
 
 def decode(entry: Entry, roles: Roles) -> Sample:

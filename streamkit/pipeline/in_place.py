@@ -1,8 +1,10 @@
 """Reading a batch of images where it lies in the cache, which saves a copy of each."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
+import torch
 
 from streamkit.cache.store import ALIGN, InPlace, Store
 from streamkit.pipeline import entries
@@ -60,7 +62,7 @@ class CachedImages:
     def stack(self, layout: Layout, remake: Callable[[slice], np.ndarray]) -> "CachedStack":
         data, offsets = self._found.data, self._found.offsets
         shape = ((len(data) - layout.size) // ALIGN + 1, layout.size)
-        window = np.ndarray(shape, np.uint8, data.data, strides=(ALIGN, 1))
+        window = np.ndarray(shape, np.uint8, data, strides=(ALIGN, 1))
         return CachedStack(self, window, offsets // ALIGN, layout, remake)
 
 
@@ -90,3 +92,14 @@ class CachedStack:
         if not self._images.intact:  # a release got there first, and the copy may be zeros
             return self._remake(rows)
         return np.ascontiguousarray(self._layout.planes(copied))
+
+    def as_tensor(self, rows: slice) -> torch.Tensor | None:
+        """A slice, copied by torch's threads. None if a release got there first."""
+        copied = self._planes.index_select(0, torch.from_numpy(self._rows[rows]))
+        return copied if self._images.intact else None
+
+    @cached_property
+    def _planes(self) -> torch.Tensor:
+        window = self._window.view()
+        window.flags.writeable = True  # torch only reads it, but would warn
+        return torch.from_numpy(self._layout.planes(window))

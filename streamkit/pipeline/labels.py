@@ -37,3 +37,8 @@ class Labels:
     def one(self, row: int) -> object:
         target = self.targets.one(row)
         return target if self.transform is None else self.transform(target)
+
+
+def relabels(labels: Labels | None) -> bool:
+    """Whether the user's code runs on each label."""
+    return labels is not None and labels.transform is not None

@@ -12,7 +12,7 @@ from streamkit.errors import StreamkitError
 from streamkit.memory import registry
 from streamkit.pipeline.batching import BatchRun, Seeds
 from streamkit.pipeline.cached_stage import CachedStage, CachePolicy, Origin
-from streamkit.pipeline.labels import Labels
+from streamkit.pipeline.labels import Labels, relabels
 from streamkit.pipeline.skipping import FaultPolicy
 from streamkit.records.foreign import ForeignRecords, MapDataset
 from streamkit.records.lengths import LengthsBy, lengths_of
@@ -119,22 +119,17 @@ class Pipeline:
 
     def process_steps(self) -> list[str]:
         """The part of `user_code` that runs even for a cached sample."""
-        return [step.name for step in self.plan.process_steps] + [
-            "target_transform"
-        ] * self._relabels
+        names = [step.name for step in self.plan.process_steps]
+        return [*names, "target_transform"] if relabels(self.labels) else names
 
     @property
     def steps_are_known(self) -> bool:
-        return not (self.plan.user_steps or self._relabels)
+        return not (self.plan.user_steps or relabels(self.labels))
 
     @property
     def steps_hold_the_gil(self) -> bool:
         """Whether each sample runs enough Python that threads would mostly wait for one another."""
         return self.plan.crop is None and not self.plan.is_only_tail
-
-    @property
-    def _relabels(self) -> bool:
-        return self.labels is not None and self.labels.transform is not None
 
     def is_cached(self, indices: np.ndarray) -> bool:
         return self.stage.cache is not None and not len(self.stage.missing(self.rows_at(indices)))

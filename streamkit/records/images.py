@@ -43,6 +43,7 @@ class ImageRecords(Records[bytes]):
         self._members = members
         self._catalog = catalog
         self._options = options._replace(size=size and int(size))
+        self.loads_together = bool(size)
         self._patience = 4  # falls to 0 if decoding files together keeps failing
 
     @property
@@ -64,7 +65,7 @@ class ImageRecords(Records[bytes]):
 
     def load_together(self, rows: Sequence[int]) -> Mapping[int, object]:
         """Small JPEGs: each call that lets go of the GIL costs a tenth as much as decoding one."""
-        if not (self._options.size and self._patience and rows):
+        if not (self._patience and rows):
             return {}
         if self._files.sizes[self._members[list(rows)]].max() > _SMALL:
             return {}

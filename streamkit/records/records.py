@@ -43,6 +43,7 @@ class Records(ABC, Generic[Raw]):
         lone_images: Whether each sample is one image and nothing else.
         computes: False if samples are only looked up, so that they cannot be random.
         owns_values: False if samples may be the user's own objects, which must not be overwritten.
+        loads_together: Whether `load_together` is worth asking.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Records(ABC, Generic[Raw]):
     lone_images = False
     computes = True
     owns_values = True
+    loads_together = False
 
     @property
     @abstractmethod

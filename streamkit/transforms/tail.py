@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from streamkit.decode.pixels import Form, Pixels
+from streamkit.decode.pixels import Form, Pixels, mirror
 from streamkit.util.threads import split_over_threads
 
 Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 
 # Values converted at a time: few enough to stay in the processor's cache between passes, and enough
 # that threads seldom meet at the GIL.
-_CHUNK = 400_000
+_CHUNK = 800_000
 # Images of this many values are converted one by one, which saves stacking them.
 _LARGE = 50_000
 
@@ -190,9 +190,7 @@ def flip(images: np.ndarray, flips: np.ndarray | None) -> np.ndarray:
         return images
     images = images.copy()
     if (mirrored := flips[:, 0]).any():
-        # Reversing words and swapping their bytes is three times as fast as reversing bytes.
-        word = math.gcd(images.shape[-1], 8)
-        images.view(f"<u{word}")[mirrored] = images[mirrored].view(f">u{word}")[..., ::-1]
+        images[mirrored] = mirror(images[mirrored])
     if (upended := flips[:, 1]).any():
         images[upended] = images[upended][:, :, ::-1]
     return images

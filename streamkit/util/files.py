@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -12,6 +12,7 @@ PROC = Path("/proc")
 BINARY = getattr(os, "O_BINARY", 0)
 
 _NETWORK_TYPES = ("fuse.", "nfs", "cifs", "smb")
+_MOST_PARTS = 1024  # that one system call takes
 _seeking = threading.Lock()
 
 
@@ -81,6 +82,17 @@ def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
                 os.lseek(fd, offset, os.SEEK_SET)
                 count = os.write(fd, rest)
         rest, offset = rest[count:], offset + count
+
+
+def write_parts_at(fd: int, parts: Sequence[memoryview], offset: int) -> None:
+    """Write `parts` one after another, in few calls, since each lets go of the GIL."""
+    for first in range(0, len(parts), _MOST_PARTS):
+        some = parts[first : first + _MOST_PARTS]
+        written = os.pwritev(fd, some, offset) if hasattr(os, "pwritev") else 0
+        for part in some:
+            if written < len(part):
+                write_at(fd, part[written:], offset + written)
+            written, offset = max(0, written - len(part)), offset + len(part)
 
 
 @contextlib.contextmanager

@@ -35,11 +35,12 @@ def replaced(value: object, path: Path, new: object) -> object:
     key, rest = path[0], path[1:]
     if type(value) is dict:  # the usual case, and much the quickest
         return {**value, key: replaced(value[key], rest, new)}
-    if isinstance(value, Mapping):
+    if not isinstance(value, list | tuple):
+        assert isinstance(value, Mapping)
         result = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
         result[key] = replaced(value[key], rest, new)
         return result
-    assert isinstance(value, tuple | list) and isinstance(key, int)
+    assert isinstance(key, int)
     items = list(value)
     items[key] = replaced(items[key], rest, new)
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

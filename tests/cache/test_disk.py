@@ -110,13 +110,14 @@ def test_a_damaged_store_is_never_served(damage):
 
 
 def test_a_full_disk_costs_only_speed(monkeypatch):
-    def write_half(fd, data, offset):
+    def write_half(fd, parts, offset):
+        data = b"".join(parts)
         os.pwrite(fd, data[: len(data) // 2], offset)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     data = sk.CachedDataset(Slow())
     with monkeypatch.context() as patch:
-        patch.setattr(files, "write_at", write_half)
+        patch.setattr(files, "write_parts_at", write_half)
         assert (epoch(data), epoch(data)) == (10, 10)
     assert (epoch(data), epoch(data)) == (10, 0)
 

@@ -11,7 +11,7 @@ from streamkit.decode.pixels import Pixels
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 
-def resize(image: Image.Image, size: tuple[int, ...], filter: str) -> Image.Image:
+def resize(size: tuple[int, ...], filter: str, image: Image.Image) -> Image.Image:
     """`size` is a height and a width, or the short side alone."""
     if len(size) == 2:
         return image.resize((size[1], size[0]), FILTERS[filter])
@@ -22,11 +22,12 @@ def resize(image: Image.Image, size: tuple[int, ...], filter: str) -> Image.Imag
     )
 
 
-def center_crop(image: Image.Image, height: int, width: int) -> Image.Image | None:
+def center_crop(height: int, width: int, image: Image.Image) -> Image.Image | None:
     """None if the image would have to be padded."""
-    if width > image.width or height > image.height:
+    full_width, full_height = image.size
+    if width > full_width or height > full_height:
         return None
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    left, top = round((full_width - width) / 2), round((full_height - height) / 2)
     return image.crop((left, top, left + width, top + height))
 
 

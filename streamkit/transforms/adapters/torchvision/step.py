@@ -127,6 +127,8 @@ class TorchvisionStep(Step):
 
     def on_image(self, image: object, draws: Draws) -> object:
         """The step on an image alone, by the quickest way that is allowed."""
+        if self._in_pillow and not self.fast and type(image) is Image.Image:
+            return self._in_pillow(image) or self.transform(image)
         if self.converts and isinstance(image, Pixels) and self._fold_values(Tail(image.form, 0)):
             return Pixels(image.array, self.form_after(image.form), image.reduction)
         if self.parts and self.known:
@@ -167,8 +169,8 @@ class TorchvisionStep(Step):
 
     def run(self, value: object, draws: Draws) -> object:
         """As written, but for a short cut to Pillow."""
-        if isinstance(value, Image.Image) and (quick := self._in_pillow(value)) is not None:
-            return quick
+        if self._in_pillow and isinstance(value, Image.Image):
+            return self._in_pillow(value) or self.transform(value)
         if not self.random:
             return self.transform(value)
         with draws.redirected():
@@ -202,14 +204,16 @@ class TorchvisionStep(Step):
         is_rgb = isinstance(image, Image.Image) and image.mode == "RGB"
         return self.kind == "ColorJitter" and is_rgb and exact_hue.agrees_with_pillow()
 
-    def _in_pillow(self, image: Image.Image) -> Image.Image | None:
+    @functools.cached_property
+    def _in_pillow(self) -> Callable[[Image.Image], Image.Image | None] | None:
+        """The Pillow call that it comes down to, if any."""
         size = getattr(self.transform, "size", None)
         if self.kind == "CenterCrop" and size is not None:
-            return pillow.center_crop(image, int(size[0]), int(size[1]))
+            return functools.partial(pillow.center_crop, int(size[0]), int(size[1]))
         if self.kind == "Resize" and size is not None and self.transform.max_size is None:
             sides = (size,) if isinstance(size, int) else tuple(size)
             if self._filter in pillow.FILTERS:
-                return pillow.resize(image, sides, self._filter)
+                return functools.partial(pillow.resize, sides, self._filter)
         return None
 
     @staticmethod

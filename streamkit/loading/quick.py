@@ -1,0 +1,67 @@
+"""Small cached batches, made in the training thread in less time than changing threads takes."""
+
+import collections
+
+import numpy as np
+import torch
+
+from streamkit.loading.batches import BatchMaker, with_rest_collated
+from streamkit.loading.buffers import BufferPool
+from streamkit.pipeline.batching import PixelBatch
+from streamkit.pipeline.in_place import CachedStack
+from streamkit.sampling.schedule import BatchRequest, EpochPlan
+from streamkit.transforms.tail import flip
+
+# Batches that are looked up in the cache together, which takes little longer than one does.
+_TOGETHER = 16
+
+
+class QuickBatches:
+    """The batches of `plan` from step `first`, for as long as they need only their tail."""
+
+    def __init__(self, maker: BatchMaker, plan: EpochPlan, first: int, buffers: BufferPool) -> None:
+        self._maker = maker
+        self._plan = plan
+        self._buffers = buffers
+        self._step = first
+        self._found: collections.deque[tuple[PixelBatch, slice]] = collections.deque()
+
+    def take(self) -> tuple[PixelBatch, torch.Tensor] | None:
+        """The next batch and its finished images. None if the cache no longer has it."""
+        if not self._found:
+            self._look_up()
+        if not self._found:
+            return None
+        batch, rows = self._found.popleft()
+        assert isinstance(batch.pixels, CachedStack)
+        if (pixels := batch.pixels.as_tensor(rows)) is None:
+            return None
+        if batch.flips is not None:
+            pixels = torch.from_numpy(flip(pixels.numpy(), batch.flips[rows]))
+        if not batch.tail.factors:
+            return batch, pixels
+        floats = torch.from_numpy(self._buffers.allocate(pixels.shape, np.float32))
+        return batch, batch.tail.on_tensor(pixels, None, batch.tail.factors, floats)
+
+    def _look_up(self) -> None:
+        pipeline = self._maker.pipeline
+        # What comes with the image may be large, unless it is only a label.
+        count = 1 if pipeline.labels is None else _TOGETHER
+        steps = range(self._step, min(self._step + count, len(self._plan)))
+        requests = [self._plan[step] for step in steps]
+        indices = np.concatenate([request.indices for request in requests])
+        seeds = np.concatenate([request.seeds for request in requests])
+        whole = self._maker.run(BatchRequest(indices, seeds)).straight_from_cache()
+        if whole is None:
+            return
+        self._step, start = steps.stop, 0
+        rest = with_rest_collated(whole).rest
+        for request in requests:
+            rows = slice(start, start + len(request.indices))
+            if pipeline.labels is not None:
+                rest = [None, pipeline.labels.targets.many(pipeline.rows_at(request.indices))]
+            batch = PixelBatch(
+                whole.pixels, whole.tail, whole.flips, rest, whole.path, whole.collated
+            )
+            self._found.append((batch, rows))
+            start = rows.stop

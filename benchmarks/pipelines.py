@@ -23,7 +23,6 @@ from benchmarks.workloads import BATCH, STD, WORKLOADS, crops, mixed_sizes, phot
 
 COUNT = 1024
 EVALUATION = "timm for evaluation"
-MOSAICS = 256
 
 
 def images_of(batch):
@@ -147,7 +146,7 @@ def after_a_restart(root, rounds):
 
 def on_mosaics(photos, folder, rounds):
     job, root = WORKLOADS["mosaic"], folder / "mosaic"
-    crops(photos, MOSAICS, job.shape, f"{root}.zip", job.tiles, prefix="images/")
+    crops(photos, job.count, job.shape, f"{root}.zip", job.tiles, prefix="images/")
     zipfile.ZipFile(f"{root}.zip").extractall(root)
     ratios, _ = in_turns(EVALUATION, root, rounds, later_seconds=0)
     shown = "; ".join(f"{way} {spread(values[:, 0])}" for way, values in ratios.items())

@@ -10,6 +10,7 @@ from streamkit.loading.devices import on_the_cpu
 from streamkit.loading.padding import pad_collate
 from streamkit.pipeline.batching import BatchRun, PixelBatch, Samples, Seeds
 from streamkit.pipeline.pipeline import Pipeline
+from streamkit.pipeline.stacking import RoomFor
 from streamkit.sampling.schedule import BatchRequest
 from streamkit.transforms.adapters import ADAPTERS
 from streamkit.transforms.randomness import Randomness
@@ -62,9 +63,9 @@ class BatchMaker:
         if self.pipeline.user_code() or self._user_collates:
             self.pipeline.ready_to_fork(self._randomness)
 
-    def __call__(self, request: BatchRequest) -> MadeBatch:
+    def __call__(self, request: BatchRequest, room_for: RoomFor | None = None) -> MadeBatch:
         """The batch. It has 0 samples if all were skipped, unless it must never be empty."""
-        made = self._make(request)
+        made = self._make(request, room_for)
         if made.samples or not self._never_empty:
             return made
         stand_in = self.pipeline.stand_in(int(request.indices[0]))
@@ -74,9 +75,9 @@ class BatchMaker:
         seeds = Seeds(request.seeds, self._randomness, self._may_load)
         return self.pipeline.run(request.indices, seeds)
 
-    def _make(self, request: BatchRequest) -> MadeBatch:
+    def _make(self, request: BatchRequest, room_for: RoomFor | None = None) -> MadeBatch:
         run = self.run(request)
-        made = run.batch(request.threads) if self._collate_fn is None else run.samples()
+        made = run.batch(request.threads, room_for) if self._collate_fn is None else run.samples()
         if not isinstance(made, PixelBatch):
             return self._collated(made, request)
         return MadeBatch(with_rest_collated(made), made.pixels.shape[0])

@@ -38,6 +38,9 @@ class QuickBatches:
             return None
         if batch.flips is not None:
             pixels = torch.from_numpy(flip(pixels.numpy(), batch.flips[rows]))
+        if batch.tail.uses_opencv(pixels.shape):
+            images = batch.tail.apply(pixels.numpy(), None, self._buffers.allocate)
+            return batch, torch.from_numpy(images)
         if not batch.tail.factors:
             return batch, pixels
         floats = torch.from_numpy(self._buffers.allocate(pixels.shape, np.float32))

@@ -156,7 +156,9 @@ def _serve(pipe: Connection, inherited: Connection | None, maker: BatchMaker | b
             try:
                 maker = pickle.loads(maker) if isinstance(maker, bytes) else maker
                 assert not isinstance(maker, bytes)
-                parts = codec.encode(_Reply(_posted(maker(request), mailbox), warned))
+                parts = codec.encode(
+                    _Reply(_posted(maker(request, mailbox.room_for), mailbox), warned)
+                )
             except Exception as error:
                 parts = codec.encode(_Reply(_portable(error), warned, traceback.format_exc()))
             warned.clear()

@@ -12,6 +12,7 @@ from streamkit.pipeline.cached_stage import CachedStage
 from streamkit.pipeline.in_place import CachedImages
 from streamkit.pipeline.labels import Labels, relabels
 from streamkit.pipeline.skipping import FaultPolicy
+from streamkit.pipeline.stacking import EarlyStack, RoomFor
 from streamkit.transforms.plan import run
 from streamkit.transforms.randomness import Draws, Randomness
 from streamkit.transforms.sample import Frame, Sample
@@ -83,6 +84,8 @@ class BatchRun:
         self._rows = rows
         self._seeds = seeds
         self._relabels = relabels(labels)
+        self._room_for: RoomFor | None = None
+        self._early: EarlyStack | None = None
         self._steps_fit_threads = not (self._plan.process_steps or self._relabels)
 
     def samples(self) -> Samples:
@@ -103,10 +106,15 @@ class BatchRun:
                 del sample
         return made
 
-    def batch(self, threads: int = 1) -> PixelBatch | Samples:
-        """A batch for the tail if its images are alike, and otherwise whole samples."""
+    def batch(self, threads: int = 1, room_for: RoomFor | None = None) -> PixelBatch | Samples:
+        """A batch for the tail if its images are alike, and otherwise whole samples.
+
+        `room_for` is where a single thread is to stack the images.
+        """
         if ready := self.straight_from_cache():
             return ready
+        if threads == 1 and self._plan.tail and not self._plan.is_only_tail:
+            self._room_for = room_for
         parts = split_over_threads(self._middles, len(self._rows), threads)
         made = {position: sample for part in parts for position, sample in part.items()}
         return self._stacked(made) or self._tails_one_by_one(made)
@@ -168,6 +176,8 @@ class BatchRun:
         draws_numbers = self._relabels or any(
             step.random is not False for step in (*plan.middle, *plan.erasers)
         )
+        if self._room_for is not None:
+            self._early = EarlyStack(self._room_for, len(part))
         made = {}
         for position, sample in samples:
             if plan.is_only_tail and not self._relabels and _is_ready_for_tail(sample):
@@ -185,6 +195,8 @@ class BatchRun:
                 else:
                     sample.value = cropped
                 self._ready_for_tail(position, sample, draws)
+                if self._early and isinstance(sample.value, Pixels):
+                    sample.value = self._early.add(sample.value)
                 made[position] = sample
             except Exception as error:
                 self._fail(position, error)
@@ -208,7 +220,9 @@ class BatchRun:
             return None
         if (tail := self._plan.batch_tail(images[0].form, images[0].array.shape[2])) is None:
             return None
-        stack = SeparateImages([image.planes for image in images])
+        stack: ImageStack | None = self._early.holding(len(images)) if self._early else None
+        if stack is None:
+            stack = SeparateImages([image.planes for image in images])
         batch = self._pixel_batch(stack, tail, list(made), frames)
         if self._plan.erasers:
             batch.patches = [sample.patches or () for sample in made.values()]

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from streamkit.pipeline.pipeline import Pipeline
-from streamkit.transforms.kernels.opencv import opencv
 from streamkit.transforms.kernels.shrink import ShrinkForCrop
 from streamkit.transforms.plan import Plan
 from streamkit.transforms.step import Step
+from streamkit.util.opencv import opencv
 
 
 def explain(pipeline: Pipeline) -> str:

@@ -11,13 +11,13 @@ from streamkit.decode.image import SpareResolution
 from streamkit.decode.pixels import Form, Pixels
 from streamkit.decode.roles import Role
 from streamkit.transforms.adapters import steps_of
-from streamkit.transforms.kernels.opencv import opencv
 from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import Frame, Sample, Spatial
 from streamkit.transforms.settings import settings_of
 from streamkit.transforms.step import BatchCrop, Step, Transform
 from streamkit.transforms.tail import Tail, erase
 from streamkit.util.nesting import is_nested, spelled
+from streamkit.util.opencv import opencv
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,9 @@ class Plan:
         # The tail wants channels first, and every library wants them last.
         self.wants_planes = not self.middle
         self._own_fields = {name for step in self.steps for name in step.own_fields}
+        # OpenCV is imported now, so that workers inherit it.
+        on_kernels = options.fast and any(step.has_kernel for step in self.middle) and opencv()
+        self._runs_on_opencv = bool(on_kernels) or any("cv2" in s.relies_on for s in self.steps)
         self._voiced: set[str] = set()
         self._tails: dict[tuple[Form, int], Tail | None] = {}
 
@@ -170,7 +173,7 @@ class Plan:
     def batch_tail(self, form: Form, channels: int) -> Tail | None:
         """The tail as one operation. None if its steps would fail, or give no tensor."""
         if (form, channels) not in self._tails:
-            tail = Tail(form, channels)
+            tail = Tail(form, channels, may_use_opencv=self._runs_on_opencv)
             folded = all(step.fold(tail) for step in self.tail) and tail.gives_tensors
             self._tails[form, channels] = tail if folded else None
         return self._tails[form, channels]
@@ -178,8 +181,6 @@ class Plan:
     def _go_fast(self, caches_head: bool) -> None:
         for step in (*self.head, *self.middle):
             step.go_fast()
-        if any(step.has_kernel for step in self.middle):
-            opencv()  # now, so that workers inherit it
         first = next((step for step in self.middle if not step.converts), None)
         if caches_head and not self.head and first and (shrinker := first.shrinker()):
             self.head = [shrinker]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from numpy.typing import DTypeLike
 
 from streamkit.decode.pixels import Form, Pixels, mirror
+from streamkit.util.opencv import opencv
 from streamkit.util.threads import split_over_threads
 
 Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
@@ -39,7 +40,12 @@ class SeparateImages:
         self.shape = (len(images), *images[0].shape)
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        return np.array(self.images[rows], order="C")
+        stack = np.empty((len(images := self.images[rows]), *self.shape[1:]), np.uint8)
+        if math.prod(self.shape[1:]) < _LARGE:
+            return np.stack(images, out=stack)
+        for image, target in zip(images, stack, strict=True):
+            Pixels.from_planes(image, "tensor").write_planes(target)
+        return stack
 
 
 class Patch(NamedTuple):
@@ -65,6 +71,7 @@ class Tail:
     # For each erasing step, the scale and shift that had been reached by then.
     erasers: list[tuple[np.ndarray, np.ndarray | float]] = field(default_factory=list)
     wrap: Callable[[torch.Tensor], object] | None = None  # gives what the last step would return
+    may_use_opencv: bool = False
 
     def to_float(self, scale: float) -> None:
         if self.scale is None:
@@ -127,6 +134,9 @@ class Tail:
         count, *shape = pixels.shape
         out = allocate(pixels.shape, np.float32 if self.factors else np.uint8)
         step = max(1, _CHUNK // math.prod(shape))
+        if self.uses_opencv(pixels.shape):
+            split_over_threads(partial(self._in_one_pass, pixels, flips, out), count, threads)
+            return out
 
         def convert(chunks: range) -> None:
             # NumPy copies planes that are smaller than its buffer, which takes half as long again.
@@ -141,6 +151,22 @@ class Tail:
 
         split_over_threads(convert, -(-count // step), threads)
         return out
+
+    def uses_opencv(self, shape: tuple[int, ...]) -> bool:
+        """Its last bit may differ, so every batch of this shape must then go through `apply`."""
+        return self.may_use_opencv and bool(self.factors) and math.prod(shape[1:]) >= _LARGE
+
+    def _in_one_pass(
+        self, pixels: ImageStack, flips: np.ndarray | None, out: np.ndarray, positions: range
+    ) -> None:
+        cv2 = opencv()
+        assert cv2 is not None and self.scale is not None
+        scales, shifts = (v.tolist() for v in np.broadcast_arrays(self.scale, self.shift))
+        for at in positions:
+            rows = slice(at, at + 1)
+            (planes,) = flip(pixels[rows], None if flips is None else flips[rows])
+            for plane, target, scale, shift in zip(planes, out[at], scales, shifts, strict=True):
+                cv2.addWeighted(plane, scale, plane, 0, shift, target, cv2.CV_32F)
 
     def on_tensor(
         self,
@@ -174,14 +200,13 @@ def copy_into(target: np.ndarray, pixels: ImageStack) -> None:
 
 def _fill(target: np.ndarray, pixels: ImageStack, rows: slice, flips: np.ndarray | None) -> None:
     flips = None if flips is None else flips[rows]
-    if not isinstance(pixels, SeparateImages) or target[0].size < _LARGE:
+    if isinstance(pixels, SeparateImages) and target[0].size >= _LARGE:
+        for at, image in enumerate(pixels.images[rows]):
+            mirrored, upended = (False, False) if flips is None else flips[at]
+            upright = Pixels.from_planes(image[:, ::-1] if upended else image, "tensor")
+            upright.write_planes(target[at], mirrored)
+    else:
         target[...] = flip(pixels[rows], flips)
-        return
-    for at, image in enumerate(pixels.images[rows]):
-        mirrored, upended = (False, False) if flips is None else flips[at]
-        Pixels.from_planes(image[:, ::-1] if upended else image, "tensor").write_planes(
-            target[at], mirrored
-        )
 
 
 def flip(images: np.ndarray, flips: np.ndarray | None) -> np.ndarray:

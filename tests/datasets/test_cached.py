@@ -124,3 +124,12 @@ def test_views_with_any_kind_of_transform_share_what_the_dataset_made():
     assert data.with_transform(flip)[0][0].shape == (3, 30, 40)
     assert data.with_transform(lambda sample: sample[::-1])[0] == (3, picture(0))
     assert data[0] == (picture(0), 3) and data.stats.misses == 1
+
+
+def test_samples_of_unlike_structure_are_refused_from_the_cache_too():
+    image = picture(0, (8, 8))
+    data = sk.CachedDataset([(image, 0), (1, image)], T.ToTensor())
+    for _ in range(3):
+        with pytest.raises((TypeError, AttributeError, RuntimeError, ValueError)):
+            list(sk.Loader(data, 2, num_workers=0))
+    assert data.stats.hits

@@ -154,7 +154,8 @@ class AlbumentationsStep(Step):
         for name in by_name:
             sample.put((name,), result[name])
         for name, value in pictures.items():
-            sample.put(value.path, result[name])
+            if result[name] is not value.data:
+                sample.put(value.path, result[name])
 
     def _name_pictures(self, values: list[Spatial], transform: Transform) -> dict[str, Spatial]:
         """It knows one image and one mask by name. Others have to be declared to it."""

@@ -12,9 +12,9 @@ from PIL import Image, ImageFilter
 
 from streamkit.decode.pixels import Pixels
 from streamkit.transforms.kernels import colour
-from streamkit.transforms.kernels.opencv import opencv
 from streamkit.transforms.kernels.resize import quickly_resized
 from streamkit.transforms.kernels.warp import warp
+from streamkit.util.opencv import opencv
 
 _FILTERS: dict[int | None, str] = {
     Image.Resampling.BILINEAR: "bilinear",
@@ -99,10 +99,14 @@ def on_canvas(image: object, fast: bool) -> Canvas | None:
     """An 8-bit RGB image as a canvas. Without `fast`, only one that stands for a PIL image."""
     if isinstance(image, Canvas):
         return image
-    pixels = Pixels.of(image) if fast or isinstance(image, Pixels) else None
-    if pixels is None or pixels.array.shape[2] != 3 or pixels.form == "array":
-        return None
-    return Canvas(pixels, fast) if fast or pixels.form == "pil" else None
+    pixels = rgb_pixels(image) if fast or isinstance(image, Pixels) else None
+    return Canvas(pixels, fast) if pixels and (fast or pixels.form == "pil") else None
+
+
+def rgb_pixels(image: object) -> Pixels | None:
+    """An 8-bit RGB image in a form that torchvision takes."""
+    pixels = Pixels.of(image)
+    return pixels if pixels and pixels.array.shape[2] == 3 and pixels.form != "array" else None
 
 
 def off_canvas(result: object, canvas: Canvas) -> object:

@@ -7,6 +7,9 @@ import numpy as np
 _LUMA = np.array([0.299, 0.587, 0.114])
 # Pillow rounds a blend down, and OpenCV to the nearest.
 _DOWN = -0.499
+_UNCHANGED = np.float32(np.c_[np.eye(3), [_DOWN] * 3])
+_GREY = np.float32(np.c_[[_LUMA] * 3, [_DOWN] * 3])
+_SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 
 
 def brightness(cv2: ModuleType, image: np.ndarray, factor: float) -> np.ndarray:
@@ -14,23 +17,54 @@ def brightness(cv2: ModuleType, image: np.ndarray, factor: float) -> np.ndarray:
 
 
 def contrast(cv2: ModuleType, image: np.ndarray, factor: float) -> np.ndarray:
-    grey = int(_LUMA @ cv2.mean(image)[:3] + 0.5)
-    return cv2.addWeighted(image, factor, image, 0, grey * (1 - factor) + _DOWN)
+    grey = int(_LUMA.dot(cv2.mean(image)[:3]) + 0.5)
+    shift = grey * (1 - factor) + _DOWN
+    if shift >= _DOWN:  # nothing turns negative, so the quicker call will do
+        return cv2.convertScaleAbs(image, alpha=factor, beta=shift)
+    return cv2.addWeighted(image, factor, image, 0, shift)
 
 
 def saturation(cv2: ModuleType, image: np.ndarray, factor: float) -> np.ndarray:
-    matrix = np.full((3, 4), _DOWN, np.float32)
-    matrix[:, :3] = factor * np.eye(3) + (1 - factor) * _LUMA
-    return cv2.transform(image, matrix)
+    return cv2.transform(image, cv2.addWeighted(_UNCHANGED, factor, _GREY, 1 - factor, 0))
+
+
+def sharpness(cv2: ModuleType, image: np.ndarray, factor: float) -> np.ndarray:
+    return cv2.addWeighted(image, factor, smooth(cv2, image), 1 - factor, _DOWN)
+
+
+def autocontrast(cv2: ModuleType, image: np.ndarray) -> np.ndarray:
+    planes = list(cv2.split(image))
+    for plane in planes:
+        least, most, *_ = cv2.minMaxLoc(plane)
+        if most > least:
+            scale = 255 / (most - least)
+            cv2.convertScaleAbs(plane, plane, scale, _DOWN - least * scale)
+    return cv2.merge(planes)
+
+
+def equalize(cv2: ModuleType, image: np.ndarray) -> np.ndarray:
+    planes = list(cv2.split(image))
+    for plane in planes:
+        counts = cv2.calcHist([plane], [0], None, [256], [0, 256]).ravel().astype(np.int64)
+        brightest = counts[counts.nonzero()[0][-1]]
+        if per_level := (plane.size - brightest) // 255:
+            levels = (counts.cumsum() - counts + per_level // 2) // per_level
+            cv2.LUT(plane, np.minimum(levels, 255).astype(np.uint8), plane)
+    return cv2.merge(planes)
+
+
+def posterize(image: np.ndarray, bits: int) -> np.ndarray:
+    return image & np.uint8(0xFF00 >> bits & 0xFF)
 
 
 def hue(cv2: ModuleType, image: np.ndarray, turn: float) -> np.ndarray:
     """`turn` is a share of the colour circle."""
     hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
     rows = hsv.reshape(len(hsv), -1)
-    shift = np.zeros(rows.shape[1], np.uint8)
-    shift[::3] = int(turn * 255) % 256
-    rows += shift  # it wraps round, and is quicker than adding to every third byte
+    shift = bytes([int(turn * 255) % 256, 0, 0]) * image.shape[1]
+    rows += np.frombuffer(
+        shift, np.uint8
+    )  # it wraps round, and is quicker than adding to every third byte
     return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, hsv)
 
 
@@ -48,8 +82,8 @@ def blur(cv2: ModuleType, image: np.ndarray, size: tuple[int, int], sigma: float
 
 def smooth(cv2: ModuleType, image: np.ndarray) -> np.ndarray:
     """Pillow's ``SMOOTH`` filter, which leaves the outermost pixels as they are."""
-    weights = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
-    result = cv2.filter2D(image, -1, weights)
-    result[[0, -1]] = image[[0, -1]]
-    result[:, [0, -1]] = image[:, [0, -1]]
+    result = cv2.filter2D(image, -1, _SMOOTH)
+    for edge in (0, -1):
+        result[edge] = image[edge]
+        result[:, edge] = image[:, edge]
     return result

@@ -2,7 +2,7 @@
 
 from streamkit.decode.pixels import Pixels
 from streamkit.decode.resize import resized
-from streamkit.transforms.kernels.opencv import opencv
+from streamkit.util.opencv import opencv
 
 # OpenCV is three times as fast as torch, but does not smooth, so it may shrink only this much.
 _MOST_SHRINKING = 1.15

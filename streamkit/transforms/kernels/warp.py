@@ -23,7 +23,7 @@ def warp(
     """Six or eight `coefficients` take each pixel of the result to its place in `image`."""
     is_affine = len(coefficients) == 6
     last_row = [0, 0, 1] if is_affine else [1]
-    matrix = _FROM_PILLOW @ np.reshape([*coefficients, *last_row], (3, 3)) @ _TO_PILLOW
+    matrix = _FROM_PILLOW.dot(np.array([*coefficients, *last_row]).reshape(3, 3)).dot(_TO_PILLOW)
     move, matrix = (cv2.warpAffine, matrix[:2]) if is_affine else (cv2.warpPerspective, matrix)
     nearest = cv2.WARP_INVERSE_MAP | cv2.INTER_NEAREST
     if resample == Image.Resampling.NEAREST:

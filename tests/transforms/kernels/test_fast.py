@@ -99,7 +99,8 @@ def test_tensors_get_the_kernels_too(photos, name):
 
 
 def test_without_opencv_it_still_works_and_says_what_to_install(photos, monkeypatch):
-    for module in ("kernels.canvas", "kernels.resize", "adapters.torchvision.step"):
+    adapters = "adapters.torchvision.step", "adapters.torchvision.policies"
+    for module in ("plan", "kernels.canvas", "kernels.resize", *adapters):
         monkeypatch.setattr(f"streamkit.transforms.{module}.opencv", lambda: None)
     monkeypatch.setattr("streamkit.pipeline.explanation.opencv", lambda: None)
     steps = [v1.Resize(160), v1.RandomRotation(20), v1.ColorJitter(0.3, hue=0.1), v1.ToTensor()]

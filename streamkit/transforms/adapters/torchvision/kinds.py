@@ -23,12 +23,13 @@ RANDOM = {
 }
 STILL = (BATCHABLE - FLIPS) | _RANDOM_COLOUR | {"Grayscale", "RGB", "Identity", "ToPILImage"}
 CROPS = {"CenterCrop", "RandomCrop", "RandomResizedCrop"}
+POLICIES = {"AutoAugment", "RandAugment", "TrivialAugmentWide"}
 # These come down to methods of a PIL image, for some of which a `Canvas` has a kernel.
 ON_CANVAS = {
     *FLIPS,
     *CROPS,
     *("Resize", "RandomRotation", "RandomAffine", "RandomPerspective", "RandomAdjustSharpness"),
-    *("AutoAugment", "RandAugment", "TrivialAugmentWide"),
+    *POLICIES,
 }
 CHOOSERS = {"RandomApply", "RandomChoice", "RandomOrder"}
 # These take an array with its channels last. The others of v2 would pass it by.

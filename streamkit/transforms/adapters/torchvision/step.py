@@ -11,6 +11,7 @@ from PIL import Image
 
 from streamkit.decode.pixels import Form, Pixels, restored
 from streamkit.decode.resize import resized
+from streamkit.transforms.adapters.torchvision import policies
 from streamkit.transforms.adapters.torchvision.kernels import (
     KERNELS,
     erased_patches,
@@ -26,14 +27,14 @@ from streamkit.transforms.adapters.torchvision.kinds import (
     FLIPS,
     ON_CANVAS,
     PACKAGE,
+    POLICIES,
     RANDOM,
     STILL,
     TAKE_ARRAYS,
 )
 from streamkit.transforms.kernels import exact_hue, pillow
 from streamkit.transforms.kernels.batch_crop import DrawnCrop, RandomBox
-from streamkit.transforms.kernels.canvas import off_canvas, on_canvas
-from streamkit.transforms.kernels.opencv import opencv
+from streamkit.transforms.kernels.canvas import off_canvas, on_canvas, rgb_pixels
 from streamkit.transforms.kernels.resize import quickly_resized
 from streamkit.transforms.kernels.shrink import ShrinkForCrop
 from streamkit.transforms.randomness import Draws
@@ -41,6 +42,7 @@ from streamkit.transforms.sample import has_channels_last
 from streamkit.transforms.step import BatchCrop, Step, Transform
 from streamkit.transforms.tail import Patch, Tail
 from streamkit.util.objects import class_in
+from streamkit.util.opencv import opencv
 
 
 class TorchvisionStep(Step):
@@ -69,6 +71,9 @@ class TorchvisionStep(Step):
         self.has_kernel = self._could_use_kernels() or any(part.has_kernel for part in self.parts)
         if self.known and (size := getattr(transform, "size", None)) is not None:
             self.name = f"{self.name}({size})"
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_quicker"}
 
     def go_fast(self) -> None:
         super().go_fast()
@@ -133,13 +138,13 @@ class TorchvisionStep(Step):
             return Pixels(image.array, self.form_after(image.form), image.reduction)
         if self.parts and self.known:
             return self._choose(image, draws)
+        has_own_kernel = self.fast and self.has_kernel and self.kind in KERNELS
+        if has_own_kernel and (cv2 := opencv()) and (pixels := rgb_pixels(image)):
+            with draws.redirected():
+                return KERNELS[self.kind](cv2, pixels, self.transform)
         canvas = on_canvas(image, self.fast) if self._takes_canvas() else None
         if canvas is None:
             return self._as_written(image, draws)
-        if self.fast and self.kind in KERNELS and (cv2 := opencv()):
-            with draws.redirected():
-                result = KERNELS[self.kind](cv2, canvas.pixels.interleaved(), self.transform)
-            return Pixels(result, canvas.pixels.form)
         return off_canvas(self.run(canvas, draws), canvas)
 
     def _as_written(self, image: object, draws: Draws) -> object:
@@ -187,13 +192,7 @@ class TorchvisionStep(Step):
 
     @functools.cached_property
     def _quicker(self) -> Transform:
-        """V1's automatic policies build a table of tensors for each image, and it never changes."""
-        table = getattr(self.transform, "_augmentation_space", None)
-        if not self.known or table is None:
-            return self.transform
-        own = copy.copy(self.transform)
-        vars(own)["_augmentation_space"] = _Remembered(table)
-        return own
+        return policies.quicker(self.transform) if self.kind in POLICIES else self.transform
 
     @property
     def _filter(self) -> str:
@@ -252,21 +251,6 @@ class TorchvisionStep(Step):
 
     def _converts_to_tensor(self, form: Form) -> bool:
         return form in ("pil", "array")
-
-
-class _Remembered:
-    """A function with its last result kept. Unlike ``functools.cache``, it can be pickled."""
-
-    def __init__(self, function: Callable[..., object]) -> None:
-        self._function = function
-        self._last: tuple[object, object] = (None, None)
-
-    def __call__(self, *arguments: object) -> object:
-        given, result = self._last
-        if given != arguments:
-            result = self._function(*arguments)
-            self._last = arguments, result
-        return result
 
 
 def _is_known_here(step: Step) -> bool:

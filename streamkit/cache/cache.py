@@ -26,6 +26,9 @@ _DISK_BYTES_PER_SECOND = 250e6
 # What a cache must save a restarted process, beyond that, to be copied to disk in idle moments.
 _LEAST_SECONDS_SAVED = 0.05
 
+# Shrinking goes through a cache's whole table, so it takes this share of the budget at least.
+_STEPS = 64
+
 _live = registry.WeakRoll["Cache"]()
 
 
@@ -173,7 +176,7 @@ class Cache:
     def _put_in_ram(self, entries: Sequence[Entry]) -> Sequence[Entry]:
         sizes = [entry.size for entry in entries]
         if self._room() < sum(sizes):
-            self._drop_idle_caches()
+            self._take_from_idle_caches(sum(sizes))
         if self._room() < min(sizes):
             return entries
         with self._ledger.file.locked():
@@ -196,20 +199,20 @@ class Cache:
             return book.room()
         return min(book.room(), cap.size - int(book.held[book.group == cap.group].sum()))
 
-    def _drop_idle_caches(self) -> None:
-        """Empty the caches unused since this one was made, or for over a pass of either.
+    def _take_from_idle_caches(self, size: int) -> None:
+        """Shrink the caches unused since this one was made, or for over a pass of either.
 
         Training and validation sets take turns within that time, so they do not evict each other.
         """
         book = self._ledger
         if self._row is None or book.room() > self._room():  # our own cap is what is full
             return
-        for other in _live:
-            if other is not self and other.ram.size:
+        for other in sorted(_live, key=lambda cache: cache.last_used):
+            if other is not self and other.ram.size and book.room() < size:
                 used = other.last_used
                 a_pass = max(self.spec.slots, other.spec.slots)
                 if used <= book.born[self._row] or book.clock - used > a_pass * 1.25:
-                    other.release()
+                    other.shrink(other.held - max(size - book.room(), book.allowed // _STEPS))
 
 
 def open_cache(spec: CacheSpec) -> Cache:

@@ -1,10 +1,11 @@
 """The members that every dataset has. Each is a thin face on the dataset's pipeline."""
 
+import inspect
 import operator
 import os
 import pickle
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeVar
 
 import cloudpickle
@@ -65,7 +66,16 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
             return self.subset(range(len(self))[index])
         return self._some_samples(self._positions([operator.index(index)]))[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], list[Any]]:
+        # A wrapper that passes on unknown attributes would have its own __getitem__ bypassed by
+        # DataLoader. Who is asking is the only sign of one.
+        frame = inspect.currentframe()
+        if frame and frame.f_back and frame.f_back.f_code.co_name == "__getattr__":
+            raise AttributeError("__getitems__ is not passed on to a wrapper")
+        return self._batch_of_samples
+
+    def _batch_of_samples(self, indices: Sequence[int]) -> list[Any]:
         """A batch for torch's ``DataLoader``: shorter by what was skipped, but never empty."""
         if has_own_getitem(self):
             return [self[index] for index in indices]

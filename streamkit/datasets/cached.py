@@ -8,7 +8,8 @@ from streamkit.datasets.base import BaseDataset, cache_policy
 from streamkit.pipeline.cached_stage import Origin
 from streamkit.pipeline.pipeline import Pipeline
 from streamkit.pipeline.skipping import FaultPolicy
-from streamkit.records.foreign import ForeignRecords, MapDataset, require_map_style
+from streamkit.records.foreign import ForeignRecords, require_map_style
+from streamkit.records.foreign_labels import MapDataset
 from streamkit.records.lengths import LengthsBy
 from streamkit.settings import Size
 from streamkit.transforms.adapters import steps_of

@@ -1,18 +1,23 @@
 """Cross-validation over views of one dataset."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch.utils.data import ConcatDataset, Subset
 
 from streamkit.datasets.base import BaseDataset
+from streamkit.datasets.cached import CachedDataset
+from streamkit.datasets.pipelines import as_ours
 from streamkit.display.summary import fold_card
 from streamkit.errors import LabelError
 from streamkit.memory import registry
 from streamkit.memory.release import release
-from streamkit.records.foreign import catalog_of
+from streamkit.records.foreign import ForeignRecords, require_map_style
+from streamkit.records.foreign_labels import MapDataset, catalog_of
 from streamkit.sampling import splits
 from streamkit.transforms.step import Transform
 from streamkit.util.text import examples
@@ -25,15 +30,19 @@ PerSample = str | Callable[[str], object] | Iterable[object]
 class Fold:
     """One split: its `index`, from 0, and the views `train` and `val`.
 
+    `train_indices` and `val_indices` are their positions in the dataset that was split.
+
     Example::
 
         for fold in sk.folds(data):
-            print(fold.index, len(fold.train), len(fold.val))
+            predictions[fold.val_indices] = predict(train(fold.train), fold.val)
     """
 
     index: int
     train: Any
     val: Any
+    train_indices: np.ndarray = field(default_factory=lambda: np.empty(0, int), compare=False)
+    val_indices: np.ndarray = field(default_factory=lambda: np.empty(0, int), compare=False)
 
     def __repr__(self) -> str:
         return f"<Fold {self.index}: {len(self.train):,} train, {len(self.val):,} val>"
@@ -43,7 +52,7 @@ class Fold:
 
 
 def folds(
-    dataset: BaseDataset,
+    dataset: MapDataset,
     k: int = 5,
     *,
     stratify: PerSample | bool | None = "auto",
@@ -61,6 +70,7 @@ def folds(
     a column of the dataset's table, or a function of the key.
 
     Args:
+        dataset: Any map-style dataset. The parts of one that is not streamkit's are ``Subset``s.
         stratify: ``"auto"`` balances class labels if there are any. True also balances numbers
             (by decile) and tags (by the rarest). False balances nothing.
         groups: Samples of one group, such as a patient, stay on one side of each split.
@@ -78,38 +88,72 @@ def folds(
             for images, labels in sk.Loader(fold.train, batch_size=64, shuffle=True):
                 ...
     """
-    if not isinstance(dataset, BaseDataset):
-        raise TypeError(
-            f"sk.folds needs a streamkit dataset, not a {type(dataset).__name__}. "
-            "Wrap it in sk.CachedDataset."
-        )
-    grouping = None if groups is None else _codes(_values(dataset, groups, "groups"))
+    require_map_style(dataset, "sk.folds")
+    ours = as_ours(dataset)
+    # Any dataset's keys and labels can be had through a wrapper that caches nothing.
+    described = CachedDataset(dataset, cache=False) if ours is None else ours
+    grouping = None if groups is None else _codes(_values(described, groups, "groups"))
     if column is not None:
-        fold_of = _given(_values(dataset, column, "column"), grouping)
+        fold_of = _given(_values(described, column, "column"), grouping)
     elif operator.index(k) < 2:
         raise ValueError(f"k must be at least 2, not {k}.")
     else:
-        fold_of = splits.assign(len(dataset), k, _strata(dataset, stratify, k), grouping, seed)
+        fold_of = splits.assign(len(dataset), k, _strata(described, stratify, k), grouping, seed)
     if not 0 <= operator.index(start) <= fold_of.max() + 1:
         raise ValueError(f"start={start} is outside the folds, which are 0 to {fold_of.max()}.")
+    transforms = train_transform, val_transform
     train, val = (
-        dataset.with_transform(dataset.transform if transform is None else transform)
-        for transform in (train_transform, val_transform)
+        _two_views(ours, transforms) if ours is not None else _with_each(dataset, transforms)
     )
-    train.__streamkit_pipeline__().share_decoding(val.__streamkit_pipeline__())
     return _each_fold(train, val, fold_of, keep_cache, start)
 
 
+def _two_views(dataset: BaseDataset, transforms: Iterable[Transform]) -> list[MapDataset]:
+    train, val = (
+        dataset.with_transform(dataset.transform if transform is None else transform)
+        for transform in transforms
+    )
+    train.__streamkit_pipeline__().share_decoding(val.__streamkit_pipeline__())
+    return [train, val]
+
+
+def _with_each(dataset: MapDataset, transforms: Sequence[Transform]) -> list[MapDataset]:
+    """Somebody else's dataset. It may be random, so it is not cached."""
+    if any(one is not None for one in transforms) and _holds_a_transform(dataset):
+        raise ValueError(
+            f"This {type(dataset).__name__} has a transform of its own, which train_transform= and "
+            "val_transform= would come on top of. Make it without one."
+        )
+    return [
+        dataset if one is None else CachedDataset(dataset, one, cache=False) for one in transforms
+    ]
+
+
+def _holds_a_transform(dataset: object) -> bool:
+    if isinstance(dataset, Subset):
+        return _holds_a_transform(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        return any(map(_holds_a_transform, dataset.datasets))
+    return any(callable(getattr(dataset, name, None)) for name in ("transform", "transforms"))
+
+
 def _each_fold(
-    train: BaseDataset, val: BaseDataset, fold_of: np.ndarray, keep_cache: bool, start: int
+    train: MapDataset, val: MapDataset, fold_of: np.ndarray, keep_cache: bool, start: int
 ) -> Iterator[Fold]:
     for index in range(start, fold_of.max() + 1):
         registry.mark("fold", f"fold {index}")
         registry.tick()
+        trained, validated = np.flatnonzero(fold_of != index), np.flatnonzero(fold_of == index)
         try:
-            yield Fold(index, train.subset(fold_of != index), val.subset(fold_of == index))
+            yield Fold(index, _part(train, trained), _part(val, validated), trained, validated)
         finally:  # also reached after `break` or an exception, whose traceback is left for %debug
             release(cache=not keep_cache, history=False)
+
+
+def _part(dataset: Any, indices: np.ndarray) -> MapDataset:
+    if isinstance(dataset, BaseDataset):
+        return dataset.subset(indices)
+    return Subset(dataset, indices.tolist())
 
 
 def _values(dataset: BaseDataset, given: PerSample, argument: str) -> np.ndarray:
@@ -142,6 +186,13 @@ def _strata(dataset: BaseDataset, stratify: PerSample | bool | None, k: int) -> 
         return None
     targets = dataset.targets
     if isinstance(stratify, str) and stratify == "auto":
+        records = dataset.__streamkit_pipeline__().records
+        if isinstance(records, ForeignRecords) and (targets == -1).all():
+            warnings.warn(
+                f"The folds cannot be stratified: no labels were found in {records.name}. Pass "
+                "them as stratify=labels, or pass stratify=False.",
+                stacklevel=3,
+            )
         return _codes(targets) if targets.ndim == 1 and targets.dtype.kind == "i" else None
     if stratify is True and (targets == -1).all():
         raise LabelError("stratify=True needs labels, and this dataset has none. Pass an array.")

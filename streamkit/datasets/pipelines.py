@@ -1,16 +1,19 @@
 """The pipeline behind any map-style dataset."""
 
+from collections.abc import Sequence
+
 from torch.utils.data import Subset
 
 from streamkit.datasets.base import BaseDataset, has_own_getitem
 from streamkit.pipeline.pipeline import Pipeline
-from streamkit.records.foreign import MapDataset
+from streamkit.records.foreign_labels import MapDataset
 
 
-def pipeline_of(dataset: MapDataset) -> Pipeline:
+def pipeline_of(dataset: MapDataset, keys: Sequence[object] | None = None) -> Pipeline:
+    """With `keys`, index `i` stands for ``dataset[keys[i]]``."""
     ours = as_ours(dataset)
-    if ours is None or has_own_getitem(ours):
-        return Pipeline.bare(dataset)
+    if ours is None or has_own_getitem(ours) or keys is not None:
+        return Pipeline.bare(dataset, keys)
     return ours.__streamkit_pipeline__()
 
 

@@ -32,7 +32,7 @@ class PrefetchAllowance:
         self.buffers = BufferPool()
         self._ledger = book = ledger()
         self._row = row = book.claim(PREFETCH)
-        self._size = self._scratch = self._workers = 0
+        self._size = self._scratch = self._workers = self._wanted = 0
         self._spender: weakref.ref[Spender] | None = None
         self._allowed = -1
         self._depth = 0
@@ -50,9 +50,11 @@ class PrefetchAllowance:
             self._claim()
         return self._depth
 
-    def start(self, spender: Spender, workers: int) -> None:
+    def start(self, spender: Spender, workers: int, each: int) -> None:
+        """`each` is how many batches a worker would like to be ahead."""
         self._spender = weakref.ref(spender)
         self._workers = workers
+        self._wanted = workers * each
         registry.running.add(self)
         self._claim()
 
@@ -102,7 +104,7 @@ class PrefetchAllowance:
             self._hold(min(self._allowed, self.buffers.keep * self._size))
             return
         free = self._allowed - sum(other.held for other in registry.running if other is not self)
-        depth = 2 * self._workers if self._size else 0
+        depth = self._wanted if self._size else 0
         while depth and self._cost(depth) > free * self._share_for(depth):
             depth -= 1
         self._depth = depth

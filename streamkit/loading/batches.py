@@ -1,22 +1,20 @@
 """Making one batch. This runs in a loader thread, a worker process or the main thread."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from streamkit.loading.collate import collate
+from streamkit.loading.collate import Collate, Unbatched, by_position, collate, stack
 from streamkit.loading.devices import on_the_cpu
 from streamkit.loading.padding import pad_collate
 from streamkit.pipeline.batching import BatchRun, PixelBatch, Samples, Seeds
 from streamkit.pipeline.pipeline import Pipeline
+from streamkit.pipeline.skipping import with_sample_name
 from streamkit.pipeline.stacking import RoomFor
-from streamkit.sampling.schedule import BatchRequest
+from streamkit.records.foreign import BatchReader
+from streamkit.sampling.plan import BatchRequest
 from streamkit.transforms.adapters import ADAPTERS
 from streamkit.transforms.randomness import Randomness
-
-# Samples and batches are of whatever types the user's code deals in.
-Collate = Callable[[list[Any]], Any]
 
 _FOR_COLLATING = 0xC011A7E
 
@@ -31,7 +29,10 @@ class MadeBatch(NamedTuple):
 class BatchMaker:
     """Turns requests into batches for one pass. It is sent to worker processes whole."""
 
-    def __init__(self, pipeline: Pipeline, collate_fn: Collate | None, never_empty: bool) -> None:
+    def __init__(
+        self, dataset: object, pipeline: Pipeline, collate_fn: Collate | None, never_empty: bool
+    ) -> None:
+        self.dataset = dataset
         self.pipeline = pipeline
         self._collate_fn = collate_fn
         self._never_empty = never_empty
@@ -76,11 +77,25 @@ class BatchMaker:
         return self.pipeline.run(request.indices, seeds)
 
     def _make(self, request: BatchRequest, room_for: RoomFor | None = None) -> MadeBatch:
+        if self.pipeline.batch_reader and not isinstance(self._collate_fn, Unbatched):
+            return self._read_at_once(self.pipeline.batch_reader, request)
         run = self.run(request)
         made = run.batch(request.threads, room_for) if self._collate_fn is None else run.samples()
         if not isinstance(made, PixelBatch):
             return self._collated(made, request)
         return MadeBatch(with_rest_collated(made), made.pixels.shape[0])
+
+    def _read_at_once(self, read: BatchReader, request: BatchRequest) -> MadeBatch:
+        """What the dataset gives goes to the collate function as it is: it may be a batch."""
+        with self._randomness.of_process().borrowed() as draws:
+            draws.seed(int(np.bitwise_xor.reduce(request.seeds)))
+            try:
+                samples = read(request.indices.tolist())
+            except Exception as error:
+                first = self.pipeline.describe(request.indices[0])
+                with_sample_name(error, f"the batch that starts with {first}")
+                raise
+            return MadeBatch((self._collate_fn or stack)(samples), len(request.indices))
 
     def _collated(self, samples: Samples, request: BatchRequest) -> MadeBatch:
         indices, values = request.indices[list(samples)], list(samples.values())
@@ -102,5 +117,5 @@ def with_rest_collated(batch: PixelBatch) -> PixelBatch:
     if not batch.collated:
         assert isinstance(batch.rest, list)
         with on_the_cpu():
-            batch.rest = collate(batch.rest, lambda at: f"sample {at} of the batch")
+            batch.rest = collate(batch.rest, by_position)
     return batch

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,32 @@ from PIL import Image
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 
+from streamkit.loading.identity import incognito
+
+# Samples and batches are of whatever types the user's code deals in.
+Collate = Callable[[list[Any]], Any]
+
 # From this size, each array is freed as soon as it has been copied into the batch.
 _LARGE = 4 << 20
+
+
+def stack(samples: Iterable[object]) -> Any:
+    """A loader's ``collate_fn`` when it is given none."""
+    return collate(list(samples), by_position)
+
+
+def by_position(position: int) -> str:
+    return f"sample {position} of the batch"
+
+
+@dataclasses.dataclass(frozen=True)
+class Unbatched:
+    """What ``batch_size=None`` does to a batch of one sample."""
+
+    convert: Callable[[Any], Any]
+
+    def __call__(self, samples: list[Any]) -> Any:
+        return self.convert(samples[0])
 
 
 def collate(values: list[Any], name: Callable[[int], str]) -> Any:
@@ -49,7 +73,8 @@ def collate(values: list[Any], name: Callable[[int], str]) -> Any:
         if plain and first.nbytes >= _LARGE and all(v.dtype == first.dtype for v in values):
             del first
             return _stack_and_free(values)
-    return default_collate(values)
+    with incognito():
+        return default_collate(values)
 
 
 def is_audio(sample: Mapping[Hashable, object], field: Hashable) -> bool:

@@ -120,7 +120,29 @@ class CudaMover(DeviceMover):
         return batch.with_images(batch.tail.on_tensor(there.pixels, there.flips, there.factors))
 
 
-def mover_for(device: torch.device) -> DeviceMover:
+class Pinner(DeviceMover):
+    """Leaves batches on the CPU, in memory from which the user can copy without blocking."""
+
+    host_cost = CudaMover.host_cost
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cuda", torch.cuda.current_device()))
+
+    def send(self, batch: object) -> object:
+        with torch.cuda.device(self.device):  # or every rank's threads would start on GPU 0
+            if callable(pin_itself := getattr(batch, "pin_memory", None)):
+                return pin_itself()
+            return map_tensors(batch, lambda tensor: _pinned(tensor) if tensor.is_cpu else tensor)
+
+    def deliver(self, sent: object) -> object:
+        return sent
+
+
+def mover_for(device: torch.device | None, pin: bool) -> DeviceMover | None:
+    if device is None or device.type == "cpu":
+        if pin and torch.cuda.device_count():
+            return Pinner()
+        return None if device is None else DeviceMover(device)
     return CudaMover(device) if device.type == "cuda" else DeviceMover(device)
 
 

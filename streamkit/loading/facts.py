@@ -5,7 +5,7 @@ import numpy as np
 from streamkit.datasets.pipelines import as_ours
 from streamkit.errors import LabelError
 from streamkit.records import lengths
-from streamkit.records.foreign import MapDataset, catalog_of
+from streamkit.records.foreign_labels import MapDataset, catalog_of, first_release_catalog
 from streamkit.sampling import splits
 from streamkit.sampling.facts import GivenLengths
 from streamkit.tables.catalog import UNLABELLED
@@ -42,7 +42,7 @@ class DatasetFacts:
         return np.unique(splits.strata_of(targets, 1), return_inverse=True)[1]
 
     def fingerprint(self) -> str:
-        digest = catalog_of(self._dataset).digest()
+        digest = first_release_catalog(self._dataset).digest()
         if (ours := as_ours(self._dataset)) is not None:
             for sizes in ours.__streamkit_pipeline__().file_sizes():
                 digest.update(sizes.astype("<i8").tobytes())

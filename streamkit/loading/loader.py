@@ -1,55 +1,61 @@
 """The loader."""
 
-import time
+import functools
 import warnings
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_convert
 
 from streamkit import settings
-from streamkit.cache import disk
 from streamkit.datasets.pipelines import pipeline_of
-from streamkit.loading.allowance import PrefetchAllowance
-from streamkit.loading.batches import BatchMaker, Collate
-from streamkit.loading.devices import DeviceMover, mover_for, usable
+from streamkit.loading import accelerate, refusals
+from streamkit.loading.batches import BatchMaker
+from streamkit.loading.collate import Collate, Unbatched, stack
+from streamkit.loading.devices import mover_for, usable
 from streamkit.loading.engine import Engine
 from streamkit.loading.facts import DatasetFacts
-from streamkit.loading.pool import WaitingWorkers
-from streamkit.loading.sampler import Sampler
+from streamkit.loading.identity import WorkerInit
+from streamkit.loading.lightning import rebuildable
+from streamkit.loading.options import LoadOptions
+from streamkit.loading.passes import Passes
+from streamkit.loading.stream import StreamEngine, StreamMaker
 from streamkit.loading.workers import context_for
-from streamkit.memory import registry, system
-from streamkit.memory.ledger import ledger
+from streamkit.memory import system
 from streamkit.pipeline.pipeline import Pipeline
-from streamkit.records.foreign import MapDataset, require_map_style
+from streamkit.records.foreign import require_map_style
+from streamkit.records.foreign_labels import MapDataset
 from streamkit.sampling.facts import GivenLengths
-from streamkit.sampling.orders import Order
-from streamkit.sampling.schedule import EpochPlan, Schedule, integer
+from streamkit.sampling.given import GivenOrder
+from streamkit.sampling.plan import EpochPlan
+from streamkit.sampling.schedule import Schedule, integer
 from streamkit.sampling.state import State
-from streamkit.util import progress as bars
+from streamkit.sampling.views import OwnBatches, OwnIndices
 from streamkit.util.text import examples
 
 # More threads than this only wait for the GIL.
 _MOST_WORKERS = 8
+_USUAL_PREFETCH = 2
 
 
-class Loader:
+# Of torch's class it uses only the name, by which frameworks know a loader.
+class Loader(DataLoader[Any]):
     """Batches like those of torch's ``DataLoader``, made ahead within the memory budget.
 
     Each pass is the next epoch. Order and augmentation follow from the seed and the epoch,
-    whatever the number of workers.
+    whatever the number of workers. It takes every keyword of ``DataLoader``.
 
     Args:
-        dataset: Any map-style dataset. Streamkit's own take the fast path.
+        dataset: Any dataset that ``DataLoader`` takes. Streamkit's own take the fast path.
         order: In place of `shuffle`: ``"default"``, ``"reverse"``, ``"random"``, ``"sorted"``,
             ``"sorted_reverse"``, ``"laplace:B"``, ``"laplace:.M"``, ``"bucketed"`` or
             ``"balanced"``.
-        seed: None draws one number from torch's generator, so it follows ``torch.manual_seed``.
+        seed: None draws one number from `generator`, or else from torch's own.
         sampler: Gives this rank's indices for each epoch, in place of `shuffle` and `order`.
         num_workers: Threads, or processes if the dataset runs your own code. 0 loads in the
-            calling thread, and ``"auto"`` uses one for each core.
+            calling thread, and ``"auto"`` uses one for each core, or 0 for an ``IterableDataset``.
         device: Where to put the batch's tensors.
         max_length: Fill each batch until its longest sample times its count would pass this. A
             `batch_size` over 1 also limits the count.
@@ -59,6 +65,13 @@ class Loader:
         shard: False gives this rank every batch, even under ``torch.distributed``.
         even_batches: False never repeats a sample to keep ranks in step, as evaluation needs.
         multiprocessing_context: ``"fork"``, ``"spawn"`` or ``"forkserver"``. Default: Python's.
+        batch_sampler: Gives this rank's batches of indices for each epoch.
+        pin_memory: With a GPU and no `device`, give batches in pinned memory.
+        persistent_workers: Keep worker processes until `close` or ``sk.release``.
+        prefetch_factor: How many batches each worker may be ahead, within the budget. Default: 2.
+        timeout: Raise if a worker takes more seconds than this over a batch. 0 waits for ever.
+        worker_init_fn: Called with its number in each worker, which is then always a process.
+        in_order: Batches come in order either way.
 
     Example::
 
@@ -66,16 +79,26 @@ class Loader:
             ...
     """
 
+    dataset: Any
+    sampler: Any
+    prefetch_factor: int | None
+    multiprocessing_context: Any = None  # in place of torch's property
+
+    def __new__(cls, dataset: object = None, *more: object, **named: object) -> "Loader":
+        is_stream = cls is Loader and isinstance(dataset, IterableDataset)
+        return super().__new__(_LoaderOfStream if is_stream else cls)
+
+    @rebuildable
     def __init__(
         self,
-        dataset: MapDataset,
-        batch_size: int = 1,
-        shuffle: bool = False,
+        dataset: MapDataset | IterableDataset[Any],
+        batch_size: int | None = 1,
+        shuffle: bool | None = False,
         *,
         order: str | None = None,
         seed: int | None = None,
         drop_last: bool = False,
-        sampler: Iterable[int] | None = None,
+        sampler: Iterable[object] | None = None,
         collate_fn: Collate | None = None,
         num_workers: int | str = "auto",
         device: torch.device | str | int | None = None,
@@ -86,70 +109,123 @@ class Loader:
         shard: bool = True,
         even_batches: bool = True,
         multiprocessing_context: str | BaseContext | None = None,
+        batch_sampler: Iterable[Iterable[object]] | None = None,
+        pin_memory: bool = False,
+        persistent_workers: bool = False,
+        prefetch_factor: int | None = None,
+        timeout: float = 0,
+        worker_init_fn: WorkerInit | None = None,
+        generator: torch.Generator | None = None,
+        in_order: bool = True,
+        pin_memory_device: str = "",
     ) -> None:
-        require_map_style(dataset, "sk.Loader")
-        if num_workers == "auto":
-            num_workers = min(max(1, system.cpus() // settings.ranks()), _MOST_WORKERS)
-        if shuffle and order is not None and not Order.parse(order).is_random:
-            raise ValueError(f"shuffle=True contradicts order={order!r}. Leave one out.")
-        if sampler is not None and (shuffle or order is not None or partition_epoch != 1):
-            raise ValueError("sampler= decides the order: leave out shuffle, order and partitions.")
-        if isinstance(sampler, Sampler):
-            raise ValueError(
-                "sk.Sampler is for DataLoader. Pass its arguments to sk.Loader itself."
-            )
-        self.dataset, self.sampler, self.drop_last = dataset, sampler, drop_last
-        self.batch_size = integer("batch_size", batch_size, 1)
-        self.num_workers = integer("num_workers", num_workers, 0)
+        self._is_stream = isinstance(dataset, IterableDataset)
+        ordering = refusals.Ordering(
+            batch_size,
+            shuffle,
+            order,
+            sampler,
+            batch_sampler,
+            drop_last,
+            max_length,
+            partition_epoch,
+        )
+        ordering.check(self._is_stream)
+        if not timeout >= 0:
+            raise ValueError(f"timeout must be 0 or more seconds, not {timeout!r}.")
+        self._is_unbatched = batch_size is None
+        self.dataset = dataset
+        self.batch_size = None if batch_size is None else integer("batch_size", batch_size, 1)
+        self.drop_last = drop_last
+        self.collate_fn = collate_fn or (default_convert if self._is_unbatched else stack)
+        self.num_workers = self._count_workers(num_workers)
+        self.device = None if device is None else usable(device)
+        self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
+        self.persistent_workers = persistent_workers
+        self.prefetch_factor = (
+            None if prefetch_factor is None else integer("prefetch_factor", prefetch_factor, 1)
+        )
+        self.timeout = timeout
+        self.worker_init_fn = worker_init_fn
+        self.generator = generator
+        self.in_order = in_order
+        self.multiprocessing_context = multiprocessing_context and context_for(
+            multiprocessing_context
+        )
+        given = self._given_order(sampler, batch_sampler)
         self._schedule = Schedule(
-            DatasetFacts(dataset),
+            DatasetFacts(dataset if self._has_positions(given) else ()),  # type: ignore[arg-type]
             ("random" if shuffle else "default") if order is None else order,
-            seed=int(torch.randint(2**62, (), device="cpu")) if seed is None else seed,
-            batch_size=None if max_length is not None and batch_size == 1 else batch_size,
+            seed=_draw_seed(generator) if seed is None else seed,
+            batch_size=None if max_length is not None and batch_size == 1 else batch_size or 1,
             max_length=max_length,
             drop_last=drop_last,
             lengths=lengths,
             partition_epoch=partition_epoch,
             shard=shard,
             even_batches=even_batches,
-            sampler=sampler,
+            given=given,
         )
-        self._collate_fn, self._progress = collate_fn, progress
-        self._device = None if device is None else usable(device)
-        self._context = context_for(multiprocessing_context)
+        self._show_samplers(sampler, batch_sampler, has_one_size=max_length is None)
+        self._progress = progress
         self._reported = 0
-        self._enrol()
+        self._passes = Passes()
+        self._accelerate = accelerate.Preparation()
 
-    def _enrol(self) -> None:
-        self._allowance = PrefetchAllowance()
-        self._engines = registry.WeakRoll[Engine]()
-        self._waiting = WaitingWorkers()
-        # At exit, a thread that is still inside torch would abort the interpreter.
-        weakref.finalize(self, _stop, self._engines, self._waiting)
+    def _count_workers(self, asked: int | str) -> int:
+        if asked != "auto":
+            return integer("num_workers", asked, 0)
+        if self._is_stream:  # each worker would give all its samples, unless it shares them out
+            return 0
+        return min(max(1, system.cpus() // settings.ranks()), _MOST_WORKERS)
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_allowance": None, "_engines": None, "_waiting": None}
+    def _given_order(
+        self, sampler: Iterable[object] | None, batches: Iterable[Iterable[object]] | None
+    ) -> GivenOrder | None:
+        given = sampler if batches is None else batches
+        as_keys = not isinstance(self.dataset, Sized)
+        return None if given is None else GivenOrder(given, batches is not None, as_keys)
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self._enrol()
+    def _has_positions(self, given: GivenOrder | None) -> bool:
+        """Whether its samples are numbered from 0 to its length."""
+        is_unsized = hasattr(self.dataset, "__getitem__") and not isinstance(self.dataset, Sized)
+        if self._is_stream or (is_unsized and given is not None):
+            return False
+        require_map_style(self.dataset, "sk.Loader")
+        return True
+
+    def _show_samplers(self, sampler: Any, batches: Any, has_one_size: bool) -> None:
+        """The two attributes through which frameworks set the epoch, or skip batches."""
+        own = None if self._is_stream else OwnIndices(self._schedule)
+        self.sampler = own if sampler is None else sampler
+        if batches is not None:
+            self.batch_size = None
+        elif own is not None and self.batch_size is not None:
+            if sampler is None:
+                batches = OwnBatches(own, self.batch_size, self.drop_last, as_it_is=True)
+            elif has_one_size:
+                batches = BatchSampler(sampler, self.batch_size, self.drop_last)
+        self.batch_sampler = batches
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate asks this in ``prepare``, and replaces a loader that says no with its own."""
+        return not self._is_stream and self._accelerate.accept(self, self._schedule)
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, prepared: bool) -> None:
+        """It says so again afterwards."""
 
     def __len__(self) -> int:
-        return len(self._schedule)
+        if not self._is_stream:
+            return self._accelerate.count_batches(self._schedule)
+        whole, rest = divmod(len(self.dataset), self.batch_size or 1)
+        return whole + bool(rest and not self.drop_last)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # Nothing happens until a batch is asked for: Lightning makes iterators that it drops.
-        ledger().read_settings(disk.budget)
-        plan = self._schedule.begin()
-        pipeline = pipeline_of(self.dataset)
-        maker = BatchMaker(pipeline, self._collate_fn, self._schedule.keeps_step)
-        mover = None if self._device is None else mover_for(self._device)
-        engine = Engine(
-            maker, plan, self.num_workers, self._context, self._allowance, self._waiting, mover
-        )
-        self._engines.add(engine)
-        yield from self._pass(engine, plan, mover)
-        self._report_skips(pipeline)
+        self._accelerate.begin_pass()
+        return self._over_stream() if self._is_stream else self._over_indices()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, counted from 0. Example: ``loader.set_epoch(3)``."""
@@ -162,6 +238,8 @@ class Loader:
 
         Example: ``torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, path)``.
         """
+        if self._is_stream:
+            raise refusals.CannotResume("state_dict")
         return self._schedule.save()
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
@@ -169,6 +247,8 @@ class Loader:
 
         Example: ``loader.load_state_dict(torch.load(path)["loader"])``.
         """
+        if self._is_stream:
+            raise refusals.CannotResume("load_state_dict")
         self._schedule.load(state)
 
     def close(self) -> None:
@@ -176,8 +256,7 @@ class Loader:
 
         Example: ``with sk.Loader(data) as loader: ...`` closes it at the end.
         """
-        _stop(self._engines, self._waiting)
-        self._allowance.release()
+        self._passes.close()
 
     def __enter__(self) -> "Loader":
         return self
@@ -188,30 +267,38 @@ class Loader:
     def __repr__(self) -> str:
         return f"<Loader of {self.dataset!r}: batch_size={self.batch_size}>"
 
-    def _pass(self, engine: Engine, plan: EpochPlan, mover: DeviceMover | None) -> Iterator[Any]:
-        last, batches = time.perf_counter(), len(plan)
-        bar = bars.bar("Loading", batches, "batches") if self._progress else None
-        try:
-            for _ in range(batches):
-                registry.tick()
-                asked = time.perf_counter()
-                ready = engine.take()
-                # In a list, so that this frame does not keep the batch once the user drops it.
-                batch = [mover.deliver(ready.batch) if mover and ready.samples else ready.batch]
-                count = ready.samples
-                del ready
-                now = time.perf_counter()
-                registry.deliveries.append(registry.Delivery(now, count, now - last, now - asked))
-                last = now
-                if bar is not None:
-                    bar.update()
-                plan.delivered += 1
-                if count:
-                    yield batch.pop()
-        finally:
-            engine.stop()
-            if bar is not None:
-                bar.close()
+    def _over_indices(self) -> Iterator[Any]:
+        plan: EpochPlan | None = self._schedule.begin()
+        while plan is not None:
+            pipeline = pipeline_of(self.dataset, plan.keys)
+            maker = BatchMaker(self.dataset, pipeline, self._collate(), self._schedule.keeps_step)
+            engine = functools.partial(Engine, maker, plan)
+            yield from self._passes.run(engine, self._options(), len(plan))
+            self._report_skips(pipeline)
+            plan = self._schedule.go_on()
+
+    def _over_stream(self) -> Iterator[Any]:
+        maker = StreamMaker(self.dataset, self.batch_size or 1, self.drop_last, self._collate())
+        engine = functools.partial(StreamEngine, maker, self._schedule.begin().worker_seed)
+        length = len(self) if self._progress and isinstance(self.dataset, Sized) else None
+        yield from self._passes.run(engine, self._options(), length)
+
+    def _collate(self) -> Collate | None:
+        if self._is_unbatched:
+            return Unbatched(self.collate_fn)
+        return None if self.collate_fn is stack else self.collate_fn
+
+    def _options(self) -> LoadOptions:
+        return LoadOptions(
+            workers=self.num_workers,
+            context=context_for(self.multiprocessing_context),
+            worker_init=self.worker_init_fn,
+            persistent=self.persistent_workers,
+            prefetch_factor=self.prefetch_factor or _USUAL_PREFETCH,
+            timeout=self.timeout or None,
+            mover=mover_for(self.device, self.pin_memory),
+            progress=self._progress,
+        )
 
     def _report_skips(self, pipeline: Pipeline) -> None:
         skipped = pipeline.skipped()
@@ -221,7 +308,17 @@ class Loader:
             warnings.warn(f"{message} dataset.check() gives each one's fault.", stacklevel=3)
 
 
-def _stop(engines: registry.WeakRoll[Engine], waiting: WaitingWorkers) -> None:
-    for engine in engines:
-        engine.stop()
-    waiting.release()
+class _LoaderOfStream(Loader):
+    """Lightning saves the state of any loader that has these methods, so this one has none."""
+
+    state_dict = load_state_dict = None  # type: ignore[assignment]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("state_dict", "load_state_dict"):
+            raise refusals.CannotResume(name)
+        return super().__getattribute__(name)
+
+
+def _draw_seed(generator: torch.Generator | None) -> int:
+    device = "cpu" if generator is None else generator.device
+    return int(torch.randint(2**62, (), generator=generator, device=device))

@@ -1,10 +1,12 @@
-"""Worker processes that wait between the passes of one loader."""
+"""Starting worker processes, and keeping them between the passes of one loader."""
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from streamkit.loading.workers import Worker, kill_all
+from streamkit.loading.identity import WorkerIdentity
+from streamkit.loading.options import LoadOptions
+from streamkit.loading.workers import Maker, Worker, kill_all, pickled
 from streamkit.memory import registry
 from streamkit.memory.ledger import PREFETCH
 
@@ -31,12 +33,12 @@ class WaitingWorkers:
             self._timer.name, self._timer.daemon = "streamkit-workers", True
             self._timer.start()
 
-    def take(self, serving: object) -> list[Worker]:
-        """Those that are waiting, if they serve the same and are all alive."""
+    def take(self, count: int, will_do: Callable[[object], bool]) -> list[Worker]:
+        """Those that are waiting, if there are `count`, all alive, and what they serve will do."""
         self._stop_timer()
-        if self._serving is serving and self._owner == os.getpid():
+        if self._workers and self._owner == os.getpid() and will_do(self._serving):
             workers, self._workers = self._workers, []
-            if all(worker.is_alive() for worker in workers):
+            if len(workers) == count and all(worker.is_alive() for worker in workers):
                 return workers
             self._workers = workers
         self.release()
@@ -57,3 +59,15 @@ class WaitingWorkers:
             timer.cancel()
             if timer is not threading.current_thread():
                 timer.join()
+
+
+def start_workers(
+    workers: list[Worker], count: int, maker: Maker, options: LoadOptions, seed: int
+) -> None:
+    """Add each to `workers` as it starts, so that an interrupt leaves none unaccounted for."""
+    if options.forks:
+        maker.ready_to_fork()
+    payload = maker if options.forks else pickled(maker)
+    for number in range(count):
+        identity = WorkerIdentity(number, count, seed + number, options.worker_init)
+        workers.append(Worker(options.context, payload, identity))

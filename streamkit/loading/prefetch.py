@@ -3,12 +3,13 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from queue import SimpleQueue
-from typing import NamedTuple
+from queue import Empty, SimpleQueue
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from streamkit.sampling.schedule import BatchRequest, EpochPlan
+from streamkit.loading.devices import DeviceMover
+from streamkit.sampling.plan import BatchRequest
 
 Fetches = list[Future[None]]
 
@@ -20,6 +21,17 @@ class ReadyBatch(NamedTuple):
     samples: int
     size: int
     scratch: int
+
+    def sent_by(self, mover: DeviceMover | None) -> "ReadyBatch":
+        if mover is None or not self.samples:
+            return self
+        return self._replace(batch=mover.send(self.batch), size=self.size * mover.host_cost)
+
+
+class Requests(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, step: int, /) -> BatchRequest: ...
 
 
 class Prefetcher:
@@ -33,7 +45,7 @@ class Prefetcher:
         self,
         makers: Sequence[Callable[[BatchRequest], ReadyBatch]],
         fetch: Callable[[np.ndarray], Fetches],
-        plan: EpochPlan,
+        plan: Requests,
         first: int,
         share: bool,
     ) -> None:
@@ -57,9 +69,15 @@ class Prefetcher:
             lane.inbox.put((request, self._fetch(request.indices)))
             self._submitted += 1
 
-    def take(self) -> ReadyBatch:
+    def take(self, timeout: float | None) -> ReadyBatch:
         self.submit(1)
-        result = self._lanes[self._taken % len(self._lanes)].outbox.get()
+        try:
+            result = self._lanes[self._taken % len(self._lanes)].outbox.get(timeout=timeout)
+        except Empty:
+            raise RuntimeError(
+                f"The loader timed out after {timeout} seconds without a batch. Raise timeout=, or "
+                "pass num_workers=0 and interrupt it to see where loading is stuck."
+            ) from None
         self._taken += 1
         if isinstance(result, BaseException):
             try:
@@ -73,10 +91,13 @@ class Prefetcher:
             lane.stopping.set()
             lane.inbox.put(None)
 
-    def join(self) -> None:
-        while self._lanes:
-            if (thread := self._lanes.pop().thread) is not threading.current_thread():
-                thread.join(10)  # one stuck on a dead mount must not hang the notebook
+    def join(self) -> bool:
+        """Says whether all threads have ended. One on a dead mount must not hang the notebook."""
+        threads = [lane.thread for lane in self._lanes]
+        for thread in threads:
+            if thread is not threading.current_thread():
+                thread.join(10)
+        return not any(thread.is_alive() for thread in threads)
 
 
 class _Lane:

@@ -9,7 +9,7 @@ from streamkit.loading.batches import BatchMaker, with_rest_collated
 from streamkit.loading.buffers import BufferPool
 from streamkit.pipeline.batching import PixelBatch
 from streamkit.pipeline.in_place import CachedStack
-from streamkit.sampling.schedule import BatchRequest, EpochPlan
+from streamkit.sampling.plan import BatchRequest, EpochPlan
 from streamkit.transforms.tail import flip
 
 # Batches that are looked up in the cache together, which takes little longer than one does.

@@ -6,10 +6,12 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from streamkit.loading.facts import DatasetFacts
-from streamkit.records.foreign import MapDataset, require_map_style
+from streamkit.records.foreign import require_map_style
+from streamkit.records.foreign_labels import MapDataset
 from streamkit.sampling.facts import GivenLengths
-from streamkit.sampling.schedule import EpochPlan, Schedule
+from streamkit.sampling.schedule import Schedule
 from streamkit.sampling.state import State
+from streamkit.sampling.views import PassOfIndices
 
 
 # Lightning divides among the ranks any sampler that is not of this class.
@@ -45,7 +47,7 @@ class Sampler(DistributedSampler[Any]):
                 'order="bucketed" makes batches. Give batch_size= or max_length=, and pass the '
                 "sampler to DataLoader as batch_sampler=."
             )
-        self._schedule = Schedule(
+        self.schedule = Schedule(
             DatasetFacts(dataset),
             order,
             seed=seed,
@@ -59,14 +61,14 @@ class Sampler(DistributedSampler[Any]):
         )
 
     def __len__(self) -> int:
-        return len(self._schedule)
+        return len(self.schedule)
 
     def __iter__(self) -> Iterator[Any]:
-        return _PassOfIndices(self._schedule, self._batched)
+        return PassOfIndices(self.schedule, self._batched)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, counted from 0. Example: ``sampler.set_epoch(3)``."""
-        self._schedule.set_epoch(epoch)
+        self.schedule.set_epoch(epoch)
 
     def state_dict(self) -> State:
         """The place after the last index given. A ``DataLoader`` with workers takes indices ahead,
@@ -74,44 +76,8 @@ class Sampler(DistributedSampler[Any]):
 
         Example: ``state = sampler.state_dict()``.
         """
-        return self._schedule.save()
+        return self.schedule.save()
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next pass go on from `state`. Example: ``sampler.load_state_dict(state)``."""
-        self._schedule.load(state)
-
-
-class _PassOfIndices:
-    """One pass. It begins at its first index, since ``DataLoader`` makes iterators that it drops.
-
-    Torchdata restores an iterator after its sampler. That tells the end of an epoch, where this
-    pass has nothing left, from the start of the next.
-    """
-
-    def __init__(self, schedule: Schedule, batched: bool) -> None:
-        self._schedule, self._batched = schedule, batched
-        self._pass: EpochPlan | None = None
-        self._count = 0
-
-    def __iter__(self) -> "_PassOfIndices":
-        return self
-
-    def __next__(self) -> int | list[int]:
-        plan = self._begin() if self._pass is None else self._pass
-        if plan.delivered >= self._count:
-            raise StopIteration
-        start, stop = plan.span(plan.delivered)
-        plan.delivered += 1
-        return plan.order[start:stop].tolist() if self._batched else plan.order.item(start)
-
-    def state_dict(self) -> State:
-        return self._schedule.save(self._pass)
-
-    def load_state_dict(self, state: Mapping[str, object]) -> None:
-        self._schedule.load(state)
-        self._begin()
-
-    def _begin(self) -> EpochPlan:
-        self._pass = plan = self._schedule.begin()
-        self._count = len(plan)
-        return plan
+        self.schedule.load(state)

@@ -14,7 +14,7 @@ import traceback
 import warnings
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import BaseContext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 import numpy as np
@@ -22,12 +22,14 @@ import torch
 
 from streamkit.cache import codec
 from streamkit.errors import MemoryBudgetError, StreamkitError
-from streamkit.loading.batches import BatchMaker, MadeBatch
+from streamkit.loading.batches import MadeBatch
+from streamkit.loading.identity import WorkerIdentity
 from streamkit.loading.mailbox import Mailbox
 from streamkit.memory import system
 from streamkit.memory.ledger import ledger
 from streamkit.pipeline.batching import PixelBatch
-from streamkit.sampling.schedule import BatchRequest
+from streamkit.pipeline.stacking import RoomFor
+from streamkit.sampling.plan import BatchRequest
 from streamkit.transforms.randomness import own_the_process
 from streamkit.util.units import format_size
 
@@ -39,6 +41,16 @@ _shown: dict[str | tuple[str, type[Warning], int], int] = {}
 
 # One of multiprocessing's contexts. Their common base class does not declare `Process`.
 Context = Any
+
+
+class Maker(Protocol):
+    """What makes a pass's batches. A worker gets a copy."""
+
+    dataset: object
+
+    def ready_to_fork(self) -> None: ...
+
+    def __call__(self, request: BatchRequest, room_for: RoomFor | None = None) -> MadeBatch: ...
 
 
 class WorkerTraceback(Exception):
@@ -56,6 +68,14 @@ class _Reply(NamedTuple):
     trace: str = ""
 
 
+class _Inherited(NamedTuple):
+    """What a forked worker has from the start. `pipe` is the other end of its own."""
+
+    pipe: Connection
+    maker: Maker | bytes
+    identity: WorkerIdentity
+
+
 def context_for(method: str | BaseContext | None) -> Context:
     """The multiprocessing context to use, without fixing the global start method."""
     if method is None or isinstance(method, str):
@@ -69,10 +89,14 @@ def context_for(method: str | BaseContext | None) -> Context:
 class Worker:
     """One process. Calling it makes a batch there; one thread at a time may do so."""
 
-    def __init__(self, context: Context, maker: BatchMaker | bytes) -> None:
+    def __init__(self, context: Context, maker: Maker | bytes, identity: WorkerIdentity) -> None:
+        """`maker` is pickled unless the process is forked."""
         self._pipe, theirs = context.Pipe()
-        inherited = None if isinstance(maker, bytes) else self._pipe
-        self._process = context.Process(target=_serve, args=(theirs, inherited, maker), daemon=True)
+        # Not as arguments: starting would wait for ever to hand them to a process that has died.
+        self._unsent = [maker, pickled(identity)] if isinstance(maker, bytes) else []
+        self._may_lack_a_guard = bool(self._unsent)
+        inherited = None if self._unsent else _Inherited(self._pipe, maker, identity)
+        self._process = context.Process(target=_serve, args=(theirs, inherited), daemon=True)
         with warnings.catch_warnings():
             # Python warns of forking with threads, and a notebook kernel always has some.
             warnings.filterwarnings("ignore", "This process .* is multi-threaded")
@@ -82,6 +106,8 @@ class Worker:
 
     def __call__(self, request: BatchRequest) -> MadeBatch:
         try:
+            while self._unsent:
+                self._pipe.send_bytes(self._unsent.pop(0))
             self._pipe.send(request)
             # A process that the worker started may keep the pipe open after the worker has died.
             while not self._pipe.poll(1):
@@ -90,6 +116,7 @@ class Worker:
             reply = _receive(self._pipe)
         except (EOFError, OSError):
             raise self._death(request) from None
+        self._may_lack_a_guard = False
         for warning in reply.warnings:
             warnings.warn_explicit(*warning, registry=_shown)
         if isinstance(reply.result, Exception):
@@ -120,6 +147,12 @@ class Worker:
                 f"and the budget is {format_size(ledger().budget)}. Lower batch_size, num_workers "
                 "or sk.configure(memory=...), then iterate again."
             )
+        if code == 1 and self._may_lack_a_guard:
+            return StreamkitError(
+                f"Worker {self._process.pid} failed as it started. Unless it is forked, a worker "
+                "first runs your script again, so the script's work must be under a guard: "
+                'if __name__ == "__main__":. Add that, or pass num_workers=0.'
+            )
         how = f"exited with code {code}"
         with contextlib.suppress(ValueError):
             how = f"was ended by {signal.Signals(-(code or 0)).name}"
@@ -131,14 +164,14 @@ def kill_all(workers: list[Worker]) -> None:
         workers.pop().kill()
 
 
-def pickled(maker: BatchMaker) -> bytes:
+def pickled(value: object) -> bytes:
     """By value, so that lambdas and classes from a notebook cell reach a spawned worker."""
-    return bytes(cloudpickle.dumps(maker))
+    return bytes(cloudpickle.dumps(value))
 
 
-def _serve(pipe: Connection, inherited: Connection | None, maker: BatchMaker | bytes) -> None:
+def _serve(pipe: Connection, inherited: _Inherited | None) -> None:
     if inherited:
-        inherited.close()  # or a send would wait for ever once the parent has been killed
+        inherited.pipe.close()  # or a send would wait for ever once the parent has been killed
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler that saves a checkpoint is not for us
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the loader decides what an interrupt means
     gc.freeze()  # collecting inherited objects would copy their pages, and run their finalizers
@@ -150,12 +183,13 @@ def _serve(pipe: Connection, inherited: Connection | None, maker: BatchMaker | b
     warned, mailbox = _collect_warnings(), Mailbox()
     parent = multiprocessing.parent_process()
     assert parent is not None
+    maker = None
     with contextlib.suppress(EOFError, OSError):
+        pickles = [] if inherited else [pipe.recv_bytes(), pipe.recv_bytes()]
         while pipe in wait([pipe, parent.sentinel]):
             request = pipe.recv()
             try:
-                maker = pickle.loads(maker) if isinstance(maker, bytes) else maker
-                assert not isinstance(maker, bytes)
+                maker = maker or _settle_in(inherited, pickles)
                 parts = codec.encode(
                     _Reply(_posted(maker(request, mailbox.room_for), mailbox), warned)
                 )
@@ -165,6 +199,14 @@ def _serve(pipe: Connection, inherited: Connection | None, maker: BatchMaker | b
             _send(pipe, parts)
             del parts
     os._exit(0)
+
+
+def _settle_in(inherited: _Inherited | None, pickles: list[bytes]) -> Maker:
+    maker, identity = inherited[1:] if inherited else map(pickle.loads, pickles)
+    assert isinstance(identity, WorkerIdentity) and not isinstance(maker, bytes | WorkerIdentity)
+    identity.take_on(maker.dataset)
+    pickles.clear()
+    return maker
 
 
 def _collect_warnings() -> list[_Warning]:

@@ -14,7 +14,8 @@ from streamkit.pipeline.batching import BatchRun, Seeds
 from streamkit.pipeline.cached_stage import CachedStage, CachePolicy, Origin
 from streamkit.pipeline.labels import Labels, relabels
 from streamkit.pipeline.skipping import FaultPolicy
-from streamkit.records.foreign import ForeignRecords, MapDataset
+from streamkit.records.foreign import BatchReader, ForeignRecords, reads_batches
+from streamkit.records.foreign_labels import MapDataset
 from streamkit.records.lengths import LengthsBy, lengths_of
 from streamkit.tables.catalog import Catalog
 from streamkit.transforms.adapters import ADAPTERS
@@ -41,6 +42,9 @@ class Pipeline:
     their origin, and their cache where their heads agree.
     """
 
+    # What reads a whole batch in place of `run`, if anything does.
+    batch_reader: BatchReader | None = None
+
     def __init__(
         self,
         origin: Origin,
@@ -58,10 +62,13 @@ class Pipeline:
         self.stage = self._stage_for(Plan(transform, options))
 
     @classmethod
-    def bare(cls, dataset: MapDataset) -> "Pipeline":
-        """Somebody else's dataset, with no cache and no steps."""
-        origin = Origin(ForeignRecords(dataset), CachePolicy(enabled=False))
-        return _BarePipeline(origin, FaultPolicy(origin.records, origin.tally), None, PlanOptions())
+    def bare(cls, dataset: MapDataset, keys: Sequence[object] | None = None) -> "Pipeline":
+        """Somebody else's dataset, with no cache and no steps. `keys` are as for its records."""
+        records = ForeignRecords(dataset, keys)
+        origin = Origin(records, CachePolicy(enabled=False))
+        pipeline = _BarePipeline(origin, FaultPolicy(records, origin.tally), None, PlanOptions())
+        pipeline.batch_reader = records.read_batch if reads_batches(dataset) else None
+        return pipeline
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -130,6 +137,12 @@ class Pipeline:
     def steps_hold_the_gil(self) -> bool:
         """Whether each sample runs enough Python that threads would mostly wait for one another."""
         return self.plan.crop is None and not self.plan.is_only_tail
+
+    def gives_the_same_as(self, other: object) -> bool:
+        """Whether a worker that was given `other` can stand in for one with this."""
+        if not isinstance(other, Pipeline) or other.stage is not self.stage:
+            return False
+        return other.labels is self.labels and np.array_equal(other.rows, self.rows)
 
     def is_cached(self, indices: np.ndarray) -> bool:
         return self.stage.cache is not None and not len(self.stage.missing(self.rows_at(indices)))
@@ -229,6 +242,10 @@ class _BarePipeline(Pipeline):
     def rows_at(self, indices: np.ndarray) -> np.ndarray:
         """As they are: a sampler may give whatever numbers its dataset takes."""
         return indices
+
+    def gives_the_same_as(self, other: object) -> bool:
+        assert isinstance(self.records, ForeignRecords)
+        return isinstance(other, _BarePipeline) and self.records.are_the_same_as(other.records)
 
 
 def _title(name: str) -> str:

@@ -1,6 +1,5 @@
 """The processes of torch.distributed: who we are, agreeing with the rest, and dealing batches."""
 
-import inspect
 import socket
 import weakref
 from typing import Any, NamedTuple, TypeVar
@@ -27,14 +26,6 @@ class Shard(NamedTuple):
 def current_shard() -> Shard:
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return Shard()
-    # Accelerate divides whatever a prepared DataLoader's sampler gives, and tells the sampler
-    # nothing. The only sign of it is who is calling.
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__") == "accelerate.data_loader":
-            caller = type(frame.f_locals.get("self")).__name__
-            if caller in ("BatchSamplerShard", "DataLoaderDispatcher"):
-                return Shard(agrees=caller == "BatchSamplerShard")  # a dispatcher reads on rank 0
     return Shard(dist.get_rank(), dist.get_world_size(), True)
 
 

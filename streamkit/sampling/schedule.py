@@ -1,72 +1,16 @@
 """Which samples make up which batch of which epoch, on which rank."""
 
+import copy
 import numbers
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamkit.sampling import orders, ranks, state
+from streamkit.sampling import accelerate, orders, ranks, state
 from streamkit.sampling.facts import Facts, GivenLengths
-from streamkit.util.hashing import mix
-
-
-class BatchRequest(NamedTuple):
-    """One batch: positions in the dataset, a seed for each, and how many threads may share it."""
-
-    indices: np.ndarray
-    seeds: np.ndarray
-    threads: int = 1
-
-
-class EpochPlan:
-    """One rank's batches of one epoch. All ranks cut `order` at `bounds`, and take turns."""
-
-    def __init__(
-        self,
-        seed: int,
-        epoch: int,
-        order: np.ndarray,
-        bounds: np.ndarray,
-        shard: ranks.Shard,
-        even: bool,
-    ) -> None:
-        self.epoch, self.order, self.shard = epoch, order, shard
-        self._bounds, self._batches = bounds, len(bounds) - 1
-        self._seed = seed
-        self.delivered = 0
-        self.even = even  # whether a short last step is filled up with repeats
-
-    def __len__(self) -> int:
-        return len(range(0 if self.even else self.shard.rank, self._batches, self.shard.shards))
-
-    def __getitem__(self, step: int) -> BatchRequest:
-        if not 0 <= step < len(self):
-            raise IndexError(step)
-        start, stop = self.span(step)
-        return BatchRequest(self.order[start:stop], self._seeds[start:stop])
-
-    @cached_property
-    def _seeds(self) -> np.ndarray:
-        base = mix(mix(np.array([self._seed], np.uint64)) + np.uint64(self.epoch))
-        positions = np.arange(len(self.order), dtype=np.uint64)
-        return mix(mix(base + self.order.astype(np.uint64)) + positions)
-
-    def rest(self, step: int) -> np.ndarray:
-        """The samples that all ranks together have from this step on."""
-        return self.order[self.span(step)[0] : self._bounds[-1]]
-
-    def span(self, step: int) -> list[int]:
-        at = (step * self.shard.shards + self.shard.rank) % self._batches
-        return list(self._bounds[at : at + 2].tolist())
-
-    @property
-    def position(self) -> int:
-        """How many samples of `order` all ranks together have been given."""
-        if self.delivered >= len(self):
-            return len(self.order)
-        return int(self._bounds[self.delivered * self.shard.shards])
+from streamkit.sampling.given import Drawn, GivenOrder
+from streamkit.sampling.plan import EpochPlan
 
 
 class Schedule:
@@ -85,7 +29,7 @@ class Schedule:
         partition_epoch: int,
         shard: bool,
         even_batches: bool,
-        sampler: Any = None,
+        given: GivenOrder | None = None,
     ) -> None:
         self._order = orders.Order.parse(order)
         if max_length is not None and not (
@@ -101,9 +45,11 @@ class Schedule:
         self._seed = seed
         self._max_length = max_length
         self._drop_last = drop_last
-        self._divides = shard and sampler is None
+        self._may_divide = shard
+        self._divides = shard and given is None
+        self._fills_last_step = False
         self._even = even_batches
-        self._sampler = sampler
+        self._given = given
         self._in_step = shard and even_batches
         self._facts = facts
         self._given_lengths = lengths
@@ -112,7 +58,6 @@ class Schedule:
         self.epoch = self._start = 0  # where the next pass begins
         self._latest: EpochPlan | None = None
         self._agreed = False
-        self._sampler_epoch = 0
 
     def _survey(self) -> None:
         self._count = len(self._facts)
@@ -125,18 +70,47 @@ class Schedule:
 
     def __len__(self) -> int:
         """The batches in the whole of the epoch under way, or else of the next."""
-        if self._sampler is not None and self._max_length is None:
-            whole, rest = divmod(len(self._sampler), self._size or 1)
-            return whole + bool(rest and not self._drop_last)
-        if self._sampler is not None:
-            raise TypeError("With sampler= and max_length=, the number of batches is not known.")
-        shard = self._current_shard()
+        return self.count_batches(self.current_shard())
+
+    def count_batches(self, shard: ranks.Shard) -> int:
+        if self._given is not None:
+            return self._count_given(self._given, shard)
         if self._max_length is not None and self._order.name != "bucketed" and not self._agreed:
             self._agree(shard)  # the count depends on the seed
         key = self._seed, self._where()[0], shard
         if self._counted[0] != key:
             self._counted = key, len(self._plan(key[1], 0, shard))
         return self._counted[1]
+
+    def count_samples(self) -> int:
+        """This rank's, in the whole of the epoch."""
+        plan = self._plan(self._where()[0], 0, self.current_shard())
+        return sum(stop - start for start, stop in map(plan.span, range(len(plan))))
+
+    def _count_given(self, given: GivenOrder, shard: ranks.Shard) -> int:
+        if self._max_length is not None:
+            raise TypeError("With sampler= and max_length=, the number of batches is not known.")
+        whole, rest = divmod(len(given), 1 if given.batched else self._size or 1)
+        steps, spare = divmod(whole + bool(rest and not self._drop_last), shard.shards)
+        return steps + (spare > 0 and not self._drop_last if self._even else shard.rank < spare)
+
+    def divide_as_accelerate_does(self) -> None:
+        """Even a user's sampler, and with the last step filled up, which ``gather`` needs."""
+        self._divides = self._may_divide and not (
+            self._given is not None and self._given.is_sharded
+        )
+        self._fills_last_step = True
+        self._counted = None, 0
+
+    def allow_uneven_steps(self) -> None:
+        self._even = self._in_step = False
+        self._counted = None, 0
+
+    def with_each_sample_once(self) -> "Schedule":
+        other = copy.copy(self)
+        other.allow_uneven_steps()
+        vars(other).update(_drop_last=False, _latest=None)
+        return other
 
     def set_epoch(self, epoch: int) -> None:
         """Frameworks set the epoch again after loading a state, which must keep its place."""
@@ -146,8 +120,24 @@ class Schedule:
 
     def begin(self) -> EpochPlan:
         """Start the next epoch, or the rest of the one that was loaded."""
-        self._agree(shard := self._current_shard())
-        self._lead_sampler()
+        self._agree(self.current_shard())
+        if self._given is not None:
+            # Keep a user's sampler in our epoch, unless they have moved it themselves.
+            if (theirs := self._given.moved_epoch()) is not None:
+                self.set_epoch(theirs)
+            self._given.restart(self.epoch)
+        return self._advance()
+
+    def go_on(self) -> EpochPlan | None:
+        """The next stretch of a sampler that has not ended. Each counts as an epoch."""
+        return self._advance() if self._given is not None and self._given.has_more else None
+
+    @property
+    def latest(self) -> EpochPlan | None:
+        return self._latest
+
+    def _advance(self) -> EpochPlan:
+        shard = self.current_shard()
         self._latest = self._plan(self.epoch, self._start, shard)
         self.epoch, self._start = self.epoch + 1, 0
         return self._latest
@@ -176,14 +166,15 @@ class Schedule:
     def _identity(self) -> state.Identity:
         # Only buckets make the order of samples depend on the size of a batch.
         sizes = (self._size, self._max_length) if self._order.name == "bucketed" else ()
-        order = "sampler" if self._sampler is not None else self._order
+        order = "sampler" if self._given is not None else self._order
         lengths = self._lengths if self._order.needs_lengths else None
         return state.identify(self._facts, order, self._parts, sizes, lengths)
 
-    def _current_shard(self) -> ranks.Shard:
+    def current_shard(self) -> ranks.Shard:
         if len(self._facts) != self._count:  # it has grown, as with pseudo-labels
             self._survey()
-        return ranks.current_shard() if self._divides else ranks.Shard()
+        shard = ranks.current_shard() if self._divides else ranks.Shard()
+        return accelerate.shard_under_its_wrappers(self, shard)
 
     def _agree(self, shard: ranks.Shard) -> None:
         """Take rank 0's seed and place. A fixed order needs no talk, so it can never hang."""
@@ -197,46 +188,58 @@ class Schedule:
             _, self._seed, self.epoch, self._start = found[0]
             self._agreed = True
 
-    def _lead_sampler(self) -> None:
-        """Keep a user's sampler in our epoch, unless they have moved it themselves."""
-        if hasattr(self._sampler, "set_epoch"):
-            if (theirs := getattr(self._sampler, "epoch", 0)) not in (self._sampler_epoch, None):
-                self.set_epoch(theirs)
-            self._sampler.set_epoch(self.epoch)
-
     def _plan(self, epoch: int, start: int, shard: ranks.Shard) -> EpochPlan:
-        order, whole = self._batches(epoch)
+        order, whole, keys = self._batches(epoch) if self._given is None else self._draw(shard)
         drop = self._drop_last and self._even
+        remainder = 0
+        if self._fills_last_step and self._even and not drop and shard.shards > 1:
+            order, whole, remainder = self._filled(order, whole, shard)
+        whole = self._cut(order) if whole is None else whole
         bounds = ranks.steps(whole, shard.shards, drop) if self._even else whole
         if len(at := np.flatnonzero(bounds[:: shard.shards] == start)):
             bounds = bounds[at[0] * shard.shards :]
         else:  # the state is from another number of ranks, or another size of batch
             bounds = np.append(start, whole[whole > start])
-            if self._max_length is None and self._order.name != "bucketed":
+            if self._has_one_batch_size:
                 bounds = start + self._cut(order[start:])
             bounds = ranks.steps(bounds, shard.shards, drop) if self._even else bounds
-        return EpochPlan(self._seed, epoch, order, bounds, shard, self._even)
+        plan = EpochPlan(self._seed, epoch, order, bounds, shard, self._even)
+        plan.keys, plan.remainder = keys, remainder
+        return plan
 
-    def _batches(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The samples of one epoch in order, and the bounds of their batches."""
+    @property
+    def _has_one_batch_size(self) -> bool:
+        is_given = self._given is not None and self._given.batched
+        return self._max_length is None and self._order.name != "bucketed" and not is_given
+
+    def _filled(
+        self, order: np.ndarray, bounds: np.ndarray | None, shard: ranks.Shard
+    ) -> tuple[np.ndarray, np.ndarray | None, int]:
+        """With the first samples again at the end. And how many of the last step are not those."""
+        if not self._has_one_batch_size:
+            return order, bounds, 0
+        step = (self._size or 1) * shard.shards
+        return np.resize(order, len(order) + -len(order) % step), None, len(order) % step
+
+    def _draw(self, shard: ranks.Shard) -> Drawn:
+        assert self._given is not None
+        drawn = self._given.draw((self._size or 1) * shard.shards)
+        return ranks.gather(drawn)[0] if shard.agrees else drawn
+
+    def _batches(self, epoch: int) -> Drawn:
         cycle, part = divmod(epoch, self._parts)
         random = orders.generator(self._seed, cycle)
-        if self._sampler is not None:
-            order = np.fromiter(self._sampler, np.int64)
-            self._sampler_epoch = getattr(self._sampler, "epoch", 0)
-            return order, self._cut(order)
         values = self._lengths if self._classes is None else self._classes
         order = self._order.arrange(np.empty(self._count) if values is None else values, random)
         if self._order.name != "bucketed":
-            order = np.array_split(order, self._parts)[part]
-            return order, self._cut(order)
+            return Drawn(np.array_split(order, self._parts)[part])
         if self._drop_last and self._max_length is None:  # or the longest would never come
             spare = random.permutation(len(order))[: len(order) % (self._size or 1)]
             order = np.delete(order, spare)
         bounds = self._cut(order)
         picked = np.array_split(random.permutation(len(bounds) - 1), self._parts)[part]
         batches = [order[bounds[at] : bounds[at + 1]] for at in picked]
-        return np.concatenate([order[:0], *batches]), np.cumsum([0, *map(len, batches)])
+        return Drawn(np.concatenate([order[:0], *batches]), np.cumsum([0, *map(len, batches)]))
 
     def _cut(self, order: np.ndarray) -> np.ndarray:
         if self._drop_last and self._max_length is None:

@@ -26,18 +26,21 @@ class Catalog:
     targets: np.ndarray
     classes: list[str] = field(default_factory=list)
     columns: dict[str, Names | np.ndarray] = field(default_factory=dict)
+    digested: np.ndarray | None = None  # what `digest` takes in place of the targets
 
     def __post_init__(self) -> None:
         self.targets.flags.writeable = False
 
     def take(self, rows: np.ndarray) -> "Catalog":
         columns = {name: column.take(rows) for name, column in self.columns.items()}
-        return Catalog(self.keys.take(rows), self.targets[rows], self.classes, columns)
+        digested = None if self.digested is None else self.digested[rows]
+        return Catalog(self.keys.take(rows), self.targets[rows], self.classes, columns, digested)
 
     def digest(self) -> "hashlib._Hash":
         """Of the keys and targets. Stored loader states hold it, so it must never change."""
         keys = "\0".join(self.keys).encode("utf-8", "surrogatepass")
-        return hashlib.sha256(keys + self.targets.astype("<f8").tobytes())
+        targets = self.targets if self.digested is None else self.digested
+        return hashlib.sha256(keys + targets.astype("<f8").tobytes())
 
     @classmethod
     def unlabelled(cls, keys: Names, classes: Classes | None = None) -> "Catalog":

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from streamkit.util.generators import generators_kept
 from streamkit.util.objects import Census
 
 T = TypeVar("T")
@@ -121,14 +122,11 @@ class ProcessDraws(Draws):
         ]
 
     def seed(self, seed: int) -> None:
-        # Torchvision draws from torch and from Python, so those two seeds can never change.
-        torch.default_generator.manual_seed(seed & _LOW_32)  # torch.manual_seed also seeds CUDA
-        random.seed(seed & _LOW_32)
-        np.random.seed(_derived(b"numpy", seed) & _LOW_32)
+        seed_globals(seed)
         self._streams.seed(seed)
 
     def bind_for_good(self, seed: int) -> None:
-        """For a worker of torch's ``DataLoader``, which seeds the global generators itself."""
+        """For a worker whose generators are seeded once, and not for each sample."""
         for binding in self._bindings:
             setattr(*binding)
         self._streams.seed(seed)
@@ -136,20 +134,17 @@ class ProcessDraws(Draws):
     @contextlib.contextmanager
     def borrowed(self) -> Iterator["ProcessDraws"]:
         """Take over all the generators, and afterwards put them back as they were."""
-        python, numpy, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
         theirs = [Binding(owner, name, getattr(owner, name)) for owner, name, _ in self._bindings]
         try:
             for binding in self._bindings:
                 setattr(*binding)
             _borrowing.depth += 1
-            yield self
+            with generators_kept():
+                yield self
         finally:
             _borrowing.depth -= 1
             for binding in theirs:
                 setattr(*binding)
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_rng_state(torch_state)
 
 
 class Randomness:
@@ -182,6 +177,13 @@ class _Borrowing(threading.local):
 _borrowing = _Borrowing()
 _bound_worker: object = None
 _owns_the_process = False
+
+
+def seed_globals(seed: int) -> None:
+    # Torchvision draws from torch and from Python, so those two seeds can never change.
+    torch.default_generator.manual_seed(seed & _LOW_32)  # torch.manual_seed also seeds CUDA
+    random.seed(seed & _LOW_32)
+    np.random.seed(_derived(b"numpy", seed) & _LOW_32)
 
 
 def own_the_process() -> None:

@@ -215,3 +215,21 @@ def test_435_mb_samples_pack_and_load_with_no_tuning(tmp_path):
     print(result)
     assert result["pack"] <= sample + 128
     assert result["1"] <= 1024 + sample + 128 and result["2"] <= 1024 + 2 * sample + 128
+
+
+@pytest.mark.parametrize("count", [10, 40])
+def test_a_new_validation_set_takes_only_the_room_that_it_needs(count):
+    sk.configure(memory="11MB", disk=0)
+
+    def cached(count):
+        return sk.CachedDataset([np.full(100_000, n, np.uint8) for n in range(count)])
+
+    def hits(data):
+        before = data.stats.hits
+        assert len(list(data)) == len(data)
+        return data.stats.hits - before
+
+    hits(train := cached(105))
+    hits(val := cached(count))
+    for _ in range(2):
+        assert 106 - count <= hits(train) <= 110 - count and hits(val) == count

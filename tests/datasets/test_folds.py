@@ -1,11 +1,14 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Subset
 from torchvision import transforms as T
 
 import streamkit as sk
 from streamkit.decode import image
-from tests.data import images, write_zip
+from tests.data import Made, images, write_zip
 
 
 @pytest.fixture
@@ -90,3 +93,45 @@ def test_five_folds_decode_each_image_once(data, train, monkeypatch):
         assert torch.equal(first, second)
     assert len(decoded) == len(set(decoded)) == data.stats.misses == 200
     assert torch.allclose(first[0], fold.val.with_transform(lambda picture: val(picture))[0][0])
+
+
+def labelled(labels, first=0):
+    data = Made(len(labels), lambda i: (first + i, labels[i]))
+    data.targets = labels
+    return data
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["own", "subset", "concatenated"])
+def test_any_dataset_is_split_by_its_labels(kind):
+    labels = [0] * 16 + [1] * 4
+    data = {
+        "own": labelled(labels),
+        "subset": Subset(labelled([2] * 5 + labels), range(5, 25)),
+        "concatenated": ConcatDataset([labelled(labels[:9]), labelled(labels[9:], 9)]),
+    }[kind]
+    validated = []
+    for fold in sk.folds(data, k=4):
+        for part, indices in ((fold.train, fold.train_indices), (fold.val, fold.val_indices)):
+            assert [part[at] for at in range(len(part))] == [data[at] for at in indices.tolist()]
+        assert sum(data[at][1] for at in fold.val_indices) == 1 and len(fold.train) == 15
+        validated += fold.val_indices.tolist()
+    assert sorted(validated) == list(range(20))
+
+
+def test_folds_that_cannot_be_stratified_say_so():
+    with pytest.warns(UserWarning, match="cannot be stratified.*Made.*stratify="):
+        sk.folds(Made(10, int))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        sk.folds(Made(10, int), stratify=False), sk.folds(Made(10, int), stratify=[0, 1] * 5)
+
+
+def test_transforms_go_on_top_of_a_dataset_that_has_none():
+    data = labelled([0, 1] * 5)
+    fold = next(sk.folds(data, train_transform=lambda sample: -sample[0]))
+    assert [fold.train[at] for at in range(8)] == (-fold.train_indices).tolist()
+    assert fold.val[0] == data[fold.val_indices[0]]
+    data.transform = abs
+    with pytest.raises(ValueError, match="transform of its own"):
+        sk.folds(Subset(data, range(10)), val_transform=abs)

@@ -76,7 +76,7 @@ def test_sampler_collate_fn_and_device(small_zip):
 def test_torch_subsets_stay_on_the_fast_path(small_zip):
     loader = sk.Loader(Subset(Subset(sk.ImageDataset(small_zip), [0, 29, 10]), [2, 1]), 2)
     assert next(batches := iter(loader))[1].tolist() == [1, 2]
-    assert not any(engine._workers for engine in loader._engines)
+    assert not any(engine._crew.workers for engine in loader._passes.engines)
     batches.close()
 
 
@@ -134,7 +134,7 @@ def test_closing_mid_pass_loses_nothing():
         seen += batch.tolist()
         if len(seen) == 6:
             loader.close()
-            assert not any(engine._workers for engine in loader._engines)
+            assert not any(engine._crew.workers for engine in loader._passes.engines)
     assert seen == list(range(20))
 
 

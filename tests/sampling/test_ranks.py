@@ -1,9 +1,4 @@
 import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +6,7 @@ import pytest
 import streamkit as sk
 from streamkit.sampling import ranks
 from tests.data import npy, write_zip
+from tests.ranks import torchrun as run_ranks
 
 GOOD = {f"{i:03}" for i in range(101)} - {"050"}
 
@@ -21,18 +17,7 @@ def torchrun(tmp_path):
     members["050.npy"] = members["050.npy"][:-3]  # its header is sound, so only loading tells
     write_zip(tmp_path / "data.zip", members)
 
-    def run(script, count):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
-        command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-        command += [Path(__file__).with_name(script), tmp_path]
-        environment = os.environ | {"STREAMKIT_MEMORY": "600MB", "GLOO_SOCKET_IFNAME": "lo"}
-        done = subprocess.run(command, env=environment, timeout=200, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr[-4000:]
-        return [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(count)]
-
-    return run
+    return lambda script, count: run_ranks(f"sampling/{script}", count, tmp_path)
 
 
 def keys(per_rank):
@@ -72,10 +57,10 @@ def test_two_ranks_then_three(torchrun, tmp_path):
 def test_lightning_and_accelerate_do_not_shard_twice(torchrun):
     pytest.importorskip("lightning"), pytest.importorskip("accelerate")
     seen = torchrun("framed.py", 2)
-    for name in ("lightning loader", "accelerate loader"):
-        check_training(seen, name, 0)
+    check_training(seen, "lightning loader", 0)
     check_training(seen, "lightning sampler", 1)
-    check_training(seen, "accelerate sampler", 11)  # it fills its last batches itself
+    for name in ("accelerate loader", "accelerate sampler"):
+        check_training(seen, name, 11)  # the last step is filled up
 
 
 @pytest.mark.parametrize("seed", range(40))

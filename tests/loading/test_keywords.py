@@ -1,0 +1,250 @@
+"""DataLoader's keywords and dataset protocol, with DataLoader as the oracle."""
+
+import inspect
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    SequentialSampler,
+    Subset,
+    get_worker_info,
+)
+from torchvision import transforms as T
+
+import streamkit as sk
+from tests.data import Made
+from tests.waiting import until
+
+NUMBERS = list(range(23))
+
+
+def same(data, **options):
+    ours, theirs = sk.Loader(data, **options), DataLoader(data, **options)
+    assert len(ours) == len(theirs) and ours.batch_size == theirs.batch_size
+    for _ in range(2):
+        torch.testing.assert_close(list(ours), list(theirs))
+
+
+def test_every_keyword_is_taken():
+    theirs = inspect.signature(DataLoader).parameters.values()
+    defaults = {one.name: one.default for one in theirs if one.name != "dataset"}
+    same(NUMBERS, **defaults)
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 5, "pin_memory": True, "prefetch_factor": 3, "timeout": 60},
+        {"batch_size": 5, "persistent_workers": True, "drop_last": True},
+        {"batch_sampler": [[3, 1], [20], [7, 8, 0]]},
+        {"batch_sampler": BatchSampler(range(9), 4, True)},
+        {"batch_size": None},
+        {"batch_size": None, "collate_fn": lambda sample: sample * 2},
+        {"batch_size": None, "sampler": BatchSampler(SequentialSampler(NUMBERS), 4, False)},
+        {"batch_size": 2, "sampler": torch.tensor([4, 4, 9])},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_batches_are_dataloaders(options):
+    same(np.arange(46).reshape(23, 2), num_workers=2, **options)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_keys_need_not_be_positions(workers):
+    class Sums:
+        def __getitem__(self, key):
+            return int(np.sum(key))
+
+    same({"a": 1, "b": 2, "7": 3}, sampler=["7", "a", "b"], batch_size=2, num_workers=workers)
+    same(Sums(), batch_sampler=[[(1, 2), (3, 4)], [(5, 6)]], num_workers=workers)
+    same(Sums(), sampler=[5, 900], num_workers=workers)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_sampler_may_never_end(monkeypatch, batched):
+    monkeypatch.setattr("streamkit.sampling.given._MOST_AT_ONCE", 10)
+    options = {"sampler": itertools.cycle(NUMBERS), "batch_size": 4}
+    if batched:
+        options = {"batch_sampler": iter(BatchSampler(options["sampler"], 4, False))}
+    found = list(itertools.islice(sk.Loader(NUMBERS, num_workers=0, **options), 12))
+    assert torch.stack(found).flatten().tolist() == (NUMBERS * 3)[:48]
+
+
+def test_our_own_sampler_is_taken_too():
+    found = sk.Loader(NUMBERS, 23, sampler=sk.Sampler(NUMBERS, seed=4), num_workers=0)
+    oracle = sk.Sampler(NUMBERS, seed=4)
+    assert [next(iter(found)).tolist() for _ in range(2)] == [list(oracle), list(oracle)]
+
+
+@pytest.mark.parametrize(
+    "options", [{"batch_size": 2}, {"shuffle": True}, {"sampler": [0]}, {"drop_last": True}]
+)
+def test_what_contradicts_a_batch_sampler_is_named(options):
+    with pytest.raises(ValueError, match=f"batch_sampler=.*leave out {next(iter(options))}="):
+        sk.Loader(NUMBERS, batch_sampler=[[0]], **options)
+
+
+def test_its_samplers_tell_its_own_order():
+    loader, twin = (sk.Loader(NUMBERS, 5, True, seed=1, num_workers=0) for _ in range(2))
+    assert isinstance(loader, DataLoader)
+    assert (len(loader.sampler), len(loader.batch_sampler)) == (23, 5)
+    assert list(loader.batch_sampler) == [batch.tolist() for batch in twin]
+    loader.sampler.set_epoch(7), twin.set_epoch(7)
+    assert list(pickle.loads(pickle.dumps(loader)).sampler) == torch.cat(list(twin)).tolist()
+
+
+def test_a_generator_decides_the_order_and_moves_on():
+    def orders(global_seed):
+        torch.manual_seed(global_seed)
+        generator = torch.Generator().manual_seed(5)
+        loaders = [sk.Loader(NUMBERS, 23, True, generator=generator) for _ in range(2)]
+        return [next(iter(loader)).tolist() for loader in loaders]
+
+    first, second = orders(0)
+    assert first != second and orders(1) == [first, second]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_know_who_they_are_and_are_initialised_first(method):
+    class Told(Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            info = get_worker_info()
+            return info.id, info.num_workers, info.seed, *self.mark
+
+    def init(number):
+        get_worker_info().dataset.mark = number, torch.initial_seed()
+
+    options = {"worker_init_fn": init, "multiprocessing_context": method}
+    loader = sk.Loader(Told(), num_workers=2, **options)
+    passes = [torch.tensor(list(loader)) for _ in range(2 if method == "fork" else 1)]
+    for ids, counts, seeds, marks, initial_seeds in (one.T for one in passes):
+        assert ids.tolist() == marks.tolist() == [0, 1] * 4 and set(counts.tolist()) == {2}
+        assert torch.equal(seeds, initial_seeds)
+    assert len(torch.cat(passes)[:, 2].unique()) == 2 * len(passes)
+
+
+def test_worker_init_fn_runs_for_our_own_datasets_and_its_error_is_shown(small_zip):
+    loader = sk.Loader(sk.ImageDataset(small_zip), 8, worker_init_fn=lambda number: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        list(loader)
+
+
+def test_a_stuck_worker_times_out_and_is_ended():
+    before = set(psutil.Process().children())
+    loader = sk.Loader(Made(4, lambda i: time.sleep(60)), timeout=0.2, persistent_workers=True)
+    with pytest.raises(RuntimeError, match="timed out after 0.2"):
+        list(loader)
+    assert set(psutil.Process().children()) <= before
+
+
+def test_persistent_workers_outlast_passes_and_breaks_but_not_a_release():
+    loader = sk.Loader(
+        Made(12, lambda i: (i, os.getpid())), 2, num_workers=2, persistent_workers=True
+    )
+
+    def workers():
+        numbers, pids = map(torch.cat, zip(*loader, strict=True))
+        assert numbers.tolist() == list(range(12))
+        return set(pids.tolist())
+
+    first = workers()
+    for step, _ in enumerate(loader):
+        if step == 1:
+            break
+    assert len(first) == 2 and workers() == first
+    sk.release()
+    assert not any(map(psutil.pid_exists, first)) and workers().isdisjoint(first)
+
+
+def counted(folder, size):
+    def make(index):
+        (folder / os.urandom(8).hex()).touch()
+        return np.zeros(size, np.uint8)
+
+    return Made(60, make)
+
+
+@pytest.mark.parametrize("factor", [1, 4])
+def test_prefetch_factor_is_how_far_each_worker_goes_ahead(tmp_path, factor):
+    batches = iter(sk.Loader(counted(tmp_path, 10), num_workers=2, prefetch_factor=factor))
+    next(batches)
+    until(lambda: len(os.listdir(tmp_path)) >= 1 + 2 * factor)
+    batches.close()
+    assert len(os.listdir(tmp_path)) == 1 + 2 * factor
+
+
+def test_live_passes_share_the_budget(tmp_path):
+    sk.configure(memory="10MB")
+    loader = sk.Loader(counted(tmp_path, 1_000_000), num_workers=2)
+    passes = [iter(loader) for _ in range(6)]
+    for one in passes:
+        next(one)
+    ahead = sum(engine.ahead for engine in loader._passes.engines)
+    assert 0 < ahead <= 6 and sk.usage().prefetch <= 10_000_000
+    assert [1 + len(list(one)) for one in passes] == [60] * 6
+
+
+class Batched(Dataset):
+    def __len__(self):
+        return 10
+
+    def __getitems__(self, indices):
+        return [(index, len(indices)) for index in indices]
+
+
+class Whole(Batched):
+    def __getitems__(self, indices):
+        return {"x": torch.tensor(indices)}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_getitems_gets_whole_batches(workers):
+    same(Batched(), batch_size=4, num_workers=workers)
+    same(Subset(Batched(), [9, 2, 4]), batch_size=2, num_workers=workers)
+    same(Whole(), batch_size=4, collate_fn=lambda batch: batch, num_workers=workers)
+
+
+@pytest.mark.parametrize("make", [sk.Loader, DataLoader])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_wrapper_that_passes_on_attributes_is_not_bypassed(small_zip, make, workers):
+    class Shifted:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(vars(self)["inner"], name)
+
+        def __len__(self):
+            return len(self.inner)
+
+        def __getitem__(self, index):
+            return self.inner[index][1] + 50
+
+    inner = sk.ImageDataset(small_zip, T.ToTensor())
+    (found,) = make(Shifted(inner), 30, num_workers=workers)
+    assert found.tolist() == (inner.targets + 50).tolist()
+
+
+def test_a_script_without_a_guard_is_told_so(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import numpy, streamkit as sk\n"
+        "data = numpy.zeros((4, 500_000))\n"
+        "list(sk.Loader(data, num_workers=1, multiprocessing_context='spawn'))\n"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    assert 'if __name__ == "__main__"' in done.stderr.splitlines()[-1]

@@ -84,10 +84,6 @@ class Loader(DataLoader[Any]):
     prefetch_factor: int | None
     multiprocessing_context: Any = None  # in place of torch's property
 
-    def __new__(cls, dataset: object = None, *more: object, **named: object) -> "Loader":
-        is_stream = cls is Loader and isinstance(dataset, IterableDataset)
-        return super().__new__(_LoaderOfStream if is_stream else cls)
-
     @rebuildable
     def __init__(
         self,
@@ -131,6 +127,8 @@ class Loader(DataLoader[Any]):
             partition_epoch,
         )
         ordering.check(self._is_stream)
+        if self._is_stream and type(self) is Loader:
+            self.__class__ = _LoaderOfStream
         if not timeout >= 0:
             raise ValueError(f"timeout must be 0 or more seconds, not {timeout!r}.")
         self._is_unbatched = batch_size is None

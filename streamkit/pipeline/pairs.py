@@ -1,6 +1,9 @@
 """Samples for a plain DataLoader that remember the batch they were cut from.
 
-Torch would stack them into new shared memory, which costs more than making them did.
+Torch would stack them into new shared memory, which costs more than making them did. So this
+adds a class of its own to torch's table of collate functions, as the docstring of
+``default_collate`` advises, though the table lies in a private module. The public routes are slower:
+plain tuples by 40 to 50%, and a tensor subclass that answers ``torch.stack`` by 20 to 30%.
 """
 
 import contextlib

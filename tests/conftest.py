@@ -51,3 +51,11 @@ def kernel_python(request):
     if not os.environ.get("STREAMKIT_OLD_STACK"):
         pytest.skip("STREAMKIT_OLD_STACK is not set; `make test` sets it")
     return Path(os.environ["STREAMKIT_OLD_STACK"]).absolute()
+
+
+@pytest.fixture
+def space(monkeypatch):
+    """Empty globals, which streamkit takes for the user's."""
+    variables = {"__builtins__": {}}
+    monkeypatch.setattr("streamkit.memory.ipython.namespace", lambda: variables)
+    return variables

@@ -99,10 +99,13 @@ def test_celeba(host, tmp_path):
 
 def test_memory(flowers, tmp_path):
     text, kinds = execute("memory", tmp_path, URL=flowers)
-    assert mebibytes(text, "Cached:") > 16 >= mebibytes(text, "smaller budget:")
-    assert "still works: torch.Size([3, 224, 224])" in text and WIDGET in kinds
-    assert "features (Tensor, 200 MiB)" in text
-    assert "features" not in re.search("After del:.*", text)[0]
+    (warning,) = re.findall(r"UserWarning: RAM grows.*", text)
+    assert (
+        re.search(r'mostly in history\["val"\].*loss.item.*will fit', warning) and WIDGET in kinds
+    )
+    assert 'history["val"] (list' in re.search("Leaking:.*", text)[0]
+    assert mebibytes(text, "After deleting: Released") > 100
+    assert "history" not in re.search("Fixed:.*", text)[0] and "What would help most" in text
     assert mebibytes(text, "From Out: Released") > 150
     assert re.search(r"Caught:.*history \(list", text, re.DOTALL)
 

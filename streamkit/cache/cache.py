@@ -109,13 +109,13 @@ class Cache:
         found = self.ram.get(slot, cut)
         if found is None and on_disk:
             found = self.disk.get(slot, cut)
-            if found is not None and self._room() >= found.size:
+            if found is not None and self.room() >= found.size:
                 self._put_in_ram([found])
         return found
 
     def wants(self, slot: int, size: int, count: int) -> bool:
         """Whether an entry is missing, and `count` entries of about this size might fit in RAM."""
-        fits = count * size <= 2 * self._ledger.allowed and self._room() > 0
+        fits = count * size <= 2 * self._ledger.allowed and self.room() > 0
         return fits and not self.ram.has(slot)
 
     def put(self, entries: Sequence[Entry], seconds: float) -> None:
@@ -175,14 +175,14 @@ class Cache:
 
     def _put_in_ram(self, entries: Sequence[Entry]) -> Sequence[Entry]:
         sizes = [entry.size for entry in entries]
-        if self._room() < sum(sizes):
+        if self.room() < sum(sizes):
             self._take_from_idle_caches(sum(sizes))
-        if self._room() < min(sizes):
+        if self.room() < min(sizes):
             return entries
         with self._ledger.file.locked():
             try:
                 with contextlib.suppress(OSError):  # no RAM, or no disk behind the fallback file
-                    return self.ram.put(entries, self._room())
+                    return self.ram.put(entries, self.room())
                 return entries
             finally:
                 self._account()
@@ -191,7 +191,7 @@ class Cache:
         if self._row is not None and not self.ram.closed:
             self._ledger.held[self._row] = self.ram.size
 
-    def _room(self) -> int:
+    def room(self) -> int:
         if self._row is None:
             return 0
         book, cap = self._ledger, self.spec.cap
@@ -205,7 +205,7 @@ class Cache:
         Training and validation sets take turns within that time, so they do not evict each other.
         """
         book = self._ledger
-        if self._row is None or book.room() > self._room():  # our own cap is what is full
+        if self._row is None or book.room() > self.room():  # our own cap is what is full
             return
         for other in sorted(_live, key=lambda cache: cache.last_used):
             if other is not self and other.ram.size and book.room() < size:

@@ -77,6 +77,7 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
 
     def _batch_of_samples(self, indices: Sequence[int]) -> list[Any]:
         """A batch for torch's ``DataLoader``: shorter by what was skipped, but never empty."""
+        registry.tick()
         if has_own_getitem(self):
             return [self[index] for index in indices]
         pipeline, positions = self.__streamkit_pipeline__(), self._positions(indices)

@@ -15,7 +15,8 @@ from streamkit.datasets.pipelines import as_ours
 from streamkit.display.summary import fold_card
 from streamkit.errors import LabelError
 from streamkit.memory import registry
-from streamkit.memory.release import release
+from streamkit.memory.growth import FoldWatch
+from streamkit.memory.release import release_and_scan
 from streamkit.records.foreign import ForeignRecords, require_map_style
 from streamkit.records.foreign_labels import MapDataset, catalog_of
 from streamkit.sampling import splits
@@ -65,6 +66,8 @@ def folds(
     start: int = 0,
 ) -> Iterator[Fold]:
     """Yield `k` splits in which each sample is validated once, releasing memory after each.
+
+    If what is left in use rises from fold to fold, one warning says how fast, and where.
 
     `stratify`, `groups` and `column` each take one value for every sample: an array, the name of
     a column of the dataset's table, or a function of the key.
@@ -140,14 +143,17 @@ def _holds_a_transform(dataset: object) -> bool:
 def _each_fold(
     train: MapDataset, val: MapDataset, fold_of: np.ndarray, keep_cache: bool, start: int
 ) -> Iterator[Fold]:
-    for index in range(start, fold_of.max() + 1):
+    watch, last = FoldWatch(), int(fold_of.max())
+    for index in range(start, last + 1):
         registry.mark("fold", f"fold {index}")
         registry.tick()
         trained, validated = np.flatnonzero(fold_of != index), np.flatnonzero(fold_of == index)
         try:
             yield Fold(index, _part(train, trained), _part(val, validated), trained, validated)
         finally:  # also reached after `break` or an exception, whose traceback is left for %debug
-            release(cache=not keep_cache, history=False)
+            _, scan = release_and_scan(cache=not keep_cache, history=False)
+        if verdict := watch.look(index, last - index, scan):
+            warnings.warn(verdict, stacklevel=2)
 
 
 def _part(dataset: Any, indices: np.ndarray) -> MapDataset:

@@ -1,7 +1,11 @@
 """A labelled grid of samples."""
 
+import base64
+import functools
+import io
 import math
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +15,21 @@ from streamkit.decode.pixels import restored
 from streamkit.decode.roles import Role, role_by_type
 from streamkit.errors import SampleError
 from streamkit.tables.catalog import UNLABELLED, Catalog
+from streamkit.util import markup
 
 _TILE, _CAPTION, _GAP, _MOST_COLUMNS = 144, 34, 6, 6
 _TINTS = np.array(
     [(0, 158, 115), (255, 60, 60), (0, 114, 255), (255, 200, 0), (204, 0, 204), (0, 220, 220)],
     np.uint8,
 )
+
+
+class _Caption(NamedTuple):
+    x: int
+    y: int
+    text: str
+    size: int
+    colour: str
 
 
 def grid(rows: list[int], load: Callable[[int], object], catalog: Catalog) -> Image.Image:
@@ -26,7 +39,7 @@ def grid(rows: list[int], load: Callable[[int], object], catalog: Catalog) -> Im
     sheet = Image.new(
         "RGB", (columns * width + _GAP, math.ceil(len(rows) / columns) * height + _GAP), "white"
     )
-    draw = ImageDraw.Draw(sheet)
+    draw, captions = ImageDraw.Draw(sheet), []
     for position, row in enumerate(rows):
         x, y = _GAP + position % columns * width, _GAP + position // columns * height
         draw.rectangle((x, y, x + _TILE - 1, y + _TILE - 1), "#eef0f3")
@@ -34,10 +47,28 @@ def grid(rows: list[int], load: Callable[[int], object], catalog: Catalog) -> Im
             tile = ImageOps.contain(_picture(load(row)), (_TILE, _TILE))
             sheet.paste(tile, (x + (_TILE - tile.width) // 2, y + (_TILE - tile.height) // 2))
         except SampleError:
-            _write(draw, x + _GAP, y + _GAP, "cannot be read", 13, "#c62828")
-        _write(draw, x, y + _TILE + 2, _label(catalog, row), 13, "#111111")
-        _write(draw, x, y + _TILE + 19, catalog.keys[row], 10, "#666666")
+            captions.append(_Caption(x + _GAP, y + _GAP, "cannot be read", 13, "#c62828"))
+        captions.append(_Caption(x, y + _TILE + 2, _label(catalog, row), 13, "#111111"))
+        captions.append(_Caption(x, y + _TILE + 19, catalog.keys[row], 10, "#666666"))
+    if not all(caption.text.isascii() for caption in captions):
+        # Pillow's own font has few letters. A notebook prefers HTML, which has the browser's.
+        vars(sheet)["_repr_html_"] = functools.partial(str, _with_text_on_top(sheet, captions))
+    for caption in captions:
+        _write(draw, *caption)
     return sheet
+
+
+def _with_text_on_top(sheet: Image.Image, captions: list[_Caption]) -> str:
+    sheet.save(file := io.BytesIO(), "PNG")
+    labels = "".join(
+        f'<div style="position:absolute;left:{x}px;top:{y}px;width:{_TILE}px;color:{colour};'
+        f"font:{size}px/1.2 system-ui,sans-serif;overflow:hidden;text-overflow:ellipsis;"
+        f'white-space:nowrap">{markup.as_text(text)}</div>'
+        for x, y, text, size, colour in captions
+    )
+    source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    picture = f'<img src="{source}" style="max-width:none;margin:0" alt="Samples">'
+    return f'<div style="position:relative;overflow-x:auto">{picture}{labels}</div>'
 
 
 def _picture(sample: object) -> Image.Image:

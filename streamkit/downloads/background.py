@@ -9,6 +9,7 @@ from pathlib import Path
 
 from streamkit.downloads.task import DownloadTask
 from streamkit.errors import DownloadError
+from streamkit.net.retry import Setback
 
 # Seconds over which the speed is averaged.
 WINDOW = 3
@@ -106,6 +107,15 @@ class BackgroundDownload:
     def speed(self) -> float:
         """Bytes a second, lately."""
         return self._speed if self._state == "running" else 0.0
+
+    @property
+    def setback(self) -> Setback | None:
+        """Why it is waiting to try again, if it is."""
+        return self._task.setback if self._state == "running" else None
+
+    @property
+    def purpose(self) -> tuple[object, ...]:
+        return self._task.purpose
 
     @property
     def error(self) -> str | None:

@@ -14,6 +14,7 @@ from streamkit.downloads.partial import BLOCK, Partial, Record, read_at
 from streamkit.downloads.transfer import Transfer
 from streamkit.errors import DownloadError
 from streamkit.net.link import Link
+from streamkit.net.retry import Setback
 
 MOST_CONNECTIONS = 32
 
@@ -36,6 +37,7 @@ class DownloadTask:
         urls = [url] if isinstance(url, str) else list(url)
         if not urls:
             raise ValueError("url is an empty list. Give a URL, or a list of mirrors.")
+        self._request = tuple(urls), frozenset((headers or {}).items())
         self.links = [Link(each, headers) for each in urls]
         self.checksum = None if checksum is None else _parse_checksum(checksum)
         self.connections = _parse_connections(connections)
@@ -49,6 +51,12 @@ class DownloadTask:
         self.total: int | None = None
         # Whether `done` now moves with the network, and not with a check of old bytes.
         self.fetching = False
+        self.setback: Setback | None = None
+
+    @property
+    def purpose(self) -> tuple[object, ...]:
+        """Equal for two tasks that would do the very same."""
+        return self._request, self.folder, self.chosen, self.checksum
 
     def run(self, tick: Callable[[], None]) -> Path:
         """Download. `tick` is called often, and may raise to stop."""
@@ -111,7 +119,8 @@ class DownloadTask:
             if header["total"] is not None:
                 place.check_space(self.name, header["total"], held)
 
-        def tick() -> None:
+        def tick(setback: Setback | None = None) -> None:
+            self.setback = setback
             self.done, self.total = partial.held.size, partial.total
             place.tick()
 
@@ -127,6 +136,7 @@ class DownloadTask:
                     ).run()
                 finally:
                     self.done, self.total, self.fetching = partial.held.size, partial.total, False
+                    self.setback = None
                 admit(partial.header, partial.held.size)
                 with contextlib.ExitStack() as stack:
                     whole, checksum = self._verified(place, partial, link, stack)

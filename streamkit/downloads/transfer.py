@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from streamkit.downloads.partial import BLOCK, Partial, Record, read_at
 from streamkit.errors import DownloadError
-from streamkit.net.retry import Backoff, Transient
+from streamkit.net.retry import Backoff, Setback, Transient
 
 if TYPE_CHECKING:
     from streamkit.net.link import Link
@@ -54,8 +54,8 @@ class Transfer:
     checked: bool
     # Sees the header and the bytes held before any are written, and may raise to stop.
     admit: Callable[[Record, int], None]
-    # Called often on the caller's thread, and may raise to stop.
-    tick: Callable[[], None]
+    # Called often on the caller's thread, with any try that is awaited. It may raise to stop.
+    tick: Callable[[Setback | None], None]
 
     def run(self) -> None:
         partial, restarts, fresh = self.partial, 0, False
@@ -97,6 +97,7 @@ class Round:
         self.replies: set[Reply] = set()
         self.admitted = self.spread = False
         self.workers = 0
+        self.backoffs: list[Backoff] = []
         self.width = transfer.connections or FEW
         self.since = (0.0, 0)  # the time and the bytes held when the connections were spread
         self.error: BaseException | None = None
@@ -106,7 +107,7 @@ class Round:
         try:
             self._spawn()
             while not self.over.wait(0.05):
-                self.transfer.tick()
+                self.transfer.tick(self._setback())
                 self.partial.checkpoint()
                 self._widen()
         finally:
@@ -118,13 +119,21 @@ class Round:
         if self.error and not (self.admitted and self.partial.complete):
             raise self.error
 
+    def _setback(self) -> Setback | None:
+        """The next try, unless some connection is being answered."""
+        if self.replies:
+            return None
+        setbacks = [one.setback for one in list(self.backoffs) if one.setback]
+        coming = [one for one in setbacks if one.until > time.monotonic()]
+        return min(coming or setbacks[-1:], key=lambda one: one.until, default=None)
+
     def _spawn(self) -> None:
         with self.lock:
             self.workers += 1
         threading.Thread(target=self._work, name="streamkit-download", daemon=True).start()
 
     def _work(self) -> None:
-        backoff = Backoff(self.over.wait)
+        self.backoffs.append(backoff := Backoff(self.over.wait))
         error: BaseException | None = None
         try:
             while span := self._take():

@@ -15,6 +15,7 @@ from streamkit.records.foreign import BatchReader
 from streamkit.sampling.plan import BatchRequest
 from streamkit.transforms.adapters import ADAPTERS
 from streamkit.transforms.randomness import Randomness
+from streamkit.util import stopwatch
 
 _FOR_COLLATING = 0xC011A7E
 
@@ -91,6 +92,7 @@ class BatchMaker:
             draws.seed(int(np.bitwise_xor.reduce(request.seeds)))
             try:
                 samples = read(request.indices.tolist())
+                stopwatch.lap(stopwatch.READ)
             except Exception as error:
                 first = self.pipeline.describe(request.indices[0])
                 with_sample_name(error, f"the batch that starts with {first}")

@@ -17,10 +17,11 @@ from streamkit.loading.options import LoadOptions
 from streamkit.loading.prefetch import Prefetcher, ReadyBatch
 from streamkit.loading.quick import QuickBatches
 from streamkit.loading.workers import Worker
-from streamkit.memory.variables import measure
+from streamkit.memory.sizing.walk import measure
 from streamkit.pipeline.batching import NotCached, PixelBatch
 from streamkit.pipeline.pipeline import Weight
 from streamkit.sampling.plan import BatchRequest, EpochPlan
+from streamkit.util import stopwatch
 
 # A cached batch of up to this many bytes is made in less time than it takes to change threads.
 _QUICK = 4 << 20
@@ -113,6 +114,7 @@ class Engine:
         if not self._started:
             self._start()
         if self._quick:
+            stopwatch.start()
             if made := self._quick.take():
                 return self._with_tail_done(*made, copies=1)
             self._stop()  # the cache has shrunk, so there is work for threads again
@@ -179,7 +181,9 @@ class Engine:
     ) -> ReadyBatch:
         copies = 2 if isinstance(make, Worker) else 1
         with on_the_cpu():
+            stopwatch.start()
             batch, count = make(request)
+            stopwatch.lap(stopwatch.COLLATE)
             if not isinstance(batch, PixelBatch):
                 size = measure(batch)[0]
                 return ReadyBatch(batch, count, size, copies * size).sent_by(self._mover)
@@ -191,6 +195,7 @@ class Engine:
             return self._with_tail_done(batch, torch.from_numpy(images), copies)
 
     def _with_tail_done(self, batch: PixelBatch, images: torch.Tensor, copies: int) -> ReadyBatch:
+        stopwatch.lap(self._maker.pipeline.plan.tail_name or stopwatch.COLLATE)
         rest = _size_of_rest(batch)
         size, scratch = images.nbytes + rest, copies * (images.numel() + rest)
         return ReadyBatch(batch.with_images(images), images.shape[0], size, scratch).sent_by(

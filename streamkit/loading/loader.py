@@ -11,7 +11,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_
 
 from streamkit import settings
 from streamkit.datasets.pipelines import pipeline_of
-from streamkit.loading import accelerate, refusals
+from streamkit.display.printed import printed
+from streamkit.loading import accelerate, advice, refusals
 from streamkit.loading.batches import BatchMaker
 from streamkit.loading.collate import Collate, Unbatched, stack
 from streamkit.loading.devices import mover_for, usable
@@ -249,6 +250,13 @@ class Loader(DataLoader[Any]):
             raise refusals.CannotResume("load_state_dict")
         self._schedule.load(state)
 
+    def explain(self) -> str:
+        """Say where the last pass's time went, stage by stage, and what would help most.
+
+        The text is printed, and also returned. Example: ``loader.explain()`` after an epoch.
+        """
+        return printed(advice.explain(self._passes.latest))
+
     def close(self) -> None:
         """Stop the workers and free the prefetch memory. Iterating starts them again.
 
@@ -271,7 +279,7 @@ class Loader(DataLoader[Any]):
             pipeline = pipeline_of(self.dataset, plan.keys)
             maker = BatchMaker(self.dataset, pipeline, self._collate(), self._schedule.keeps_step)
             engine = functools.partial(Engine, maker, plan)
-            yield from self._passes.run(engine, self._options(), len(plan))
+            yield from self._passes.run(engine, self._options(), len(plan), pipeline)
             self._report_skips(pipeline)
             plan = self._schedule.go_on()
 
@@ -279,7 +287,7 @@ class Loader(DataLoader[Any]):
         maker = StreamMaker(self.dataset, self.batch_size or 1, self.drop_last, self._collate())
         engine = functools.partial(StreamEngine, maker, self._schedule.begin().worker_seed)
         length = len(self) if self._progress and isinstance(self.dataset, Sized) else None
-        yield from self._passes.run(engine, self._options(), length)
+        yield from self._passes.run(engine, self._options(), length, None)
 
     def _collate(self) -> Collate | None:
         if self._is_unbatched:

@@ -6,14 +6,21 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from streamkit.cache import disk
+from streamkit.loading.advice import advise
 from streamkit.loading.allowance import PrefetchAllowance
 from streamkit.loading.crew import Crew
+from streamkit.loading.devices import DeviceMover
 from streamkit.loading.options import LoadOptions
 from streamkit.loading.pool import WaitingWorkers
 from streamkit.loading.prefetch import ReadyBatch
+from streamkit.loading.timing import PassTimes
 from streamkit.memory import registry
 from streamkit.memory.ledger import ledger
-from streamkit.util import progress
+from streamkit.pipeline.pipeline import Pipeline
+from streamkit.util import progress, stopwatch
+
+# The seconds between two verdicts for the panel.
+_ADVISING = 1.0
 
 
 class BatchSource(Protocol):
@@ -35,6 +42,7 @@ class Passes:
 
     def __init__(self) -> None:
         self.engines = registry.WeakRoll[BatchSource]()
+        self.latest = PassTimes(None)
         self._waiting = WaitingWorkers()
         self._allowances = registry.WeakRoll[PrefetchAllowance]()
         self._spare: list[PrefetchAllowance] = []  # the last pass's, for its buffers
@@ -49,14 +57,16 @@ class Passes:
         make_engine: Callable[[LoadOptions, PrefetchAllowance, Crew], BatchSource],
         options: LoadOptions,
         length: int | None,
+        pipeline: Pipeline | None,
     ) -> Iterator[Any]:
         ledger().read_settings(disk.budget)
         allowance = self._spare.pop() if self._spare else PrefetchAllowance()
         self._allowances.add(allowance)
         engine = make_engine(options, allowance, Crew(options, self._waiting))
         self.engines.add(engine)
+        self.latest = PassTimes(pipeline)
         try:
-            yield from _delivered(engine, options, length)
+            yield from _delivered(engine, options, length, self.latest)
             engine.spare_workers()
         except GeneratorExit:  # the user's loop has ended early
             engine.spare_workers()
@@ -71,30 +81,51 @@ class Passes:
             allowance.release()
 
 
-def _delivered(engine: BatchSource, options: LoadOptions, length: int | None) -> Iterator[Any]:
-    last, mover = time.perf_counter(), options.mover
+def _delivered(
+    engine: BatchSource, options: LoadOptions, length: int | None, times: PassTimes
+) -> Iterator[Any]:
+    last = advised = time.perf_counter()
     bar = progress.bar("Loading", length, "batches") if options.progress else None
     try:
         while True:
             registry.tick()
             asked = time.perf_counter()
             if (ready := engine.take()) is None:
+                times.seconds += asked - last  # the step on the last batch
                 return
             # In a list, so that this frame does not keep the batch once the user drops it.
-            batch = [mover.deliver(ready.batch) if mover and ready.samples else ready.batch]
-            count = ready.samples
+            batch, count, laps = [_arrived(ready, options.mover, times)], ready.samples, ready.laps
             del ready
             now = time.perf_counter()
+            times.add(count, now - last, now - asked, laps)
             registry.deliveries.append(registry.Delivery(now, count, now - last, now - asked))
             last = now
+            if now - advised > _ADVISING:
+                advised = now
+                _tell_the_panel(times)
             if bar is not None:
                 bar.update()
             engine.count_delivery()
             if count:
                 yield batch.pop()
     finally:
+        _tell_the_panel(times)
         if bar is not None:
             bar.close()
+
+
+def _arrived(ready: ReadyBatch, mover: DeviceMover | None, times: PassTimes) -> object:
+    if mover is None or not ready.samples:
+        return ready.batch
+    start = time.perf_counter()
+    batch = mover.deliver(ready.batch)
+    times.stages[stopwatch.TRANSFER] += time.perf_counter() - start
+    return batch
+
+
+def _tell_the_panel(times: PassTimes) -> None:
+    if times.samples and any(registry.panels):
+        registry.advice.append(advise(times).brief)
 
 
 def _stop(engines: registry.WeakRoll[BatchSource], waiting: WaitingWorkers) -> None:

@@ -1,6 +1,7 @@
 """Making batches ahead, in order."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
@@ -10,6 +11,7 @@ import numpy as np
 
 from streamkit.loading.devices import DeviceMover
 from streamkit.sampling.plan import BatchRequest
+from streamkit.util import stopwatch
 
 Fetches = list[Future[None]]
 
@@ -21,11 +23,15 @@ class ReadyBatch(NamedTuple):
     samples: int
     size: int
     scratch: int
+    laps: stopwatch.Laps = {}
 
     def sent_by(self, mover: DeviceMover | None) -> "ReadyBatch":
-        if mover is None or not self.samples:
-            return self
-        return self._replace(batch=mover.send(self.batch), size=self.size * mover.host_cost)
+        """On its way to its device, and with this thread's laps."""
+        batch, size = self.batch, self.size
+        if mover is not None and self.samples:
+            batch, size = mover.send(batch), size * mover.host_cost
+            stopwatch.lap(stopwatch.TRANSFER)
+        return ReadyBatch(batch, self.samples, size, self.scratch, stopwatch.laps())
 
 
 class Requests(Protocol):
@@ -115,9 +121,20 @@ class _Lane:
     def _work(self, make: Callable[[BatchRequest], ReadyBatch]) -> None:
         while (item := self.inbox.get()) is not None and not self.stopping.is_set():
             try:
-                request, fetches = item
-                for fetch in fetches:  # first, or a worker would fetch the same blocks again
-                    fetch.result()
-                self.outbox.put(make(request))
+                self.outbox.put(_fetched_and_made(make, *item))
             except BaseException as error:
                 self.outbox.put(error)
+
+
+def _fetched_and_made(
+    make: Callable[[BatchRequest], ReadyBatch], request: BatchRequest, fetches: Fetches
+) -> ReadyBatch:
+    if not fetches:
+        return make(request)
+    start = time.perf_counter()
+    for fetch in fetches:  # first, or a worker would fetch the same blocks again
+        fetch.result()
+    waited = time.perf_counter() - start
+    ready = make(request)
+    read = waited + ready.laps.get(stopwatch.READ, 0)
+    return ready._replace(laps={**ready.laps, stopwatch.READ: read})

@@ -18,11 +18,12 @@ from streamkit.loading.devices import on_the_cpu
 from streamkit.loading.options import LoadOptions
 from streamkit.loading.prefetch import Prefetcher, ReadyBatch
 from streamkit.loading.workers import Maker, Worker
-from streamkit.memory.variables import measure
+from streamkit.memory.sizing.walk import measure
 from streamkit.pipeline.stacking import RoomFor
 from streamkit.sampling.plan import BatchRequest
 from streamkit.transforms.adapters import ADAPTERS
 from streamkit.transforms.randomness import Randomness
+from streamkit.util import stopwatch
 
 
 class StreamMaker:
@@ -47,6 +48,7 @@ class StreamMaker:
         if request.indices[0] == 0:
             self._begin(in_our_worker=room_for is not None)
         samples = list(itertools.islice(self._samples or (), self._size))
+        stopwatch.lap(stopwatch.READ)
         if (count := len(samples)) < self._size:
             self._samples = None
         if count < self._fewest:
@@ -152,6 +154,8 @@ class StreamEngine:
 
     def _finish(self, make: Maker | Worker, request: BatchRequest) -> ReadyBatch:
         with on_the_cpu():
+            stopwatch.start()
             batch, count = make(request)
+            stopwatch.lap(stopwatch.COLLATE)
             size = measure(batch)[0]
             return ReadyBatch(batch, count, size, 2 * size).sent_by(self._options.mover)

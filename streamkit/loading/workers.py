@@ -10,6 +10,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 import traceback
 import warnings
 from multiprocessing.connection import Connection, wait
@@ -31,6 +32,7 @@ from streamkit.pipeline.batching import PixelBatch
 from streamkit.pipeline.stacking import RoomFor
 from streamkit.sampling.plan import BatchRequest
 from streamkit.transforms.randomness import own_the_process
+from streamkit.util import stopwatch
 from streamkit.util.units import format_size
 
 # A pipe buffers each message whole, so large arrays go in pieces.
@@ -66,6 +68,7 @@ class _Reply(NamedTuple):
     result: object
     warnings: list[_Warning]
     trace: str = ""
+    laps: stopwatch.Laps | None = None
 
 
 class _Inherited(NamedTuple):
@@ -113,10 +116,12 @@ class Worker:
             while not self._pipe.poll(1):
                 if not self._process.is_alive():
                     raise EOFError
+            arrived = time.perf_counter()
             reply = _receive(self._pipe)
         except (EOFError, OSError):
             raise self._death(request) from None
         self._may_lack_a_guard = False
+        stopwatch.start({**(reply.laps or {}), stopwatch.TRANSFER: time.perf_counter() - arrived})
         for warning in reply.warnings:
             warnings.warn_explicit(*warning, registry=_shown)
         if isinstance(reply.result, Exception):
@@ -190,9 +195,11 @@ def _serve(pipe: Connection, inherited: _Inherited | None) -> None:
             request = pipe.recv()
             try:
                 maker = maker or _settle_in(inherited, pickles)
-                parts = codec.encode(
-                    _Reply(_posted(maker(request, mailbox.room_for), mailbox), warned)
-                )
+                stopwatch.start()
+                made = _posted(maker(request, mailbox.room_for), mailbox)
+                stopwatch.lap(stopwatch.COLLATE)
+                parts = codec.encode(_Reply(made, warned, laps=stopwatch.laps()))
+                del made
             except Exception as error:
                 parts = codec.encode(_Reply(_portable(error), warned, traceback.format_exc()))
             warned.clear()

@@ -9,7 +9,7 @@ import types
 from streamkit.errors import MemoryBudgetError
 from streamkit.memory import ipython, pressure, registry, system
 from streamkit.memory.release import process_bytes, trim_heap
-from streamkit.memory.variables import find_variables
+from streamkit.memory.variables import scan
 from streamkit.settings import Size, parse_size
 from streamkit.util.units import format_size
 
@@ -91,7 +91,7 @@ class _Alarm:
             return
         ram = system.ram()
         limit = f"the guard's limit is {format_size(self._limit)} and " if self._limit else ""
-        holders = ", ".join(map(str, find_variables(frames)[:5])) or "none that could be found"
+        holders = ", ".join(map(str, scan(frames).holders[:5])) or "none that could be found"
         raise MemoryBudgetError(
             f"Stopped before RAM ran out: this process uses {format_size(process_bytes())}; "
             f"{limit}{format_size(ram.available)} of {format_size(ram.limit)} is free. "

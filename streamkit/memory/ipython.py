@@ -16,10 +16,30 @@ def shell() -> Shell:
     return get() if get else None
 
 
+def namespace() -> dict[str, object]:
+    """The notebook's or script's globals."""
+    return ipython.user_ns if (ipython := shell()) else vars(sys.modules["__main__"])
+
+
+def outputs() -> dict[str, object]:
+    """The cell results that IPython keeps, by name."""
+    if (ipython := shell()) is None:
+        return {}
+    numbered = {f"Out[{at}]": one for at, one in ipython.history_manager.output_hist.items()}
+    mine = user_variables()
+    return numbered | {name: ipython.user_ns.get(name) for name in _RECENT if name not in mine}
+
+
+def last_failure() -> list[object]:
+    """What keeps the last error's frames, and with them every local."""
+    kept = [vars(sys).get(name) for name in ("last_value", "last_traceback")]
+    return [*kept, getattr(ipython.InteractiveTB, "tb", None)] if (ipython := shell()) else kept
+
+
 def user_variables() -> dict[str, object]:
     """The notebook's or script's global variables, without those that IPython made."""
     ipython = shell()
-    space = dict(ipython.user_ns if ipython else vars(sys.modules["__main__"]))
+    space = dict(namespace())
     hidden = ipython.user_ns_hidden if ipython else {}
     return {
         name: value

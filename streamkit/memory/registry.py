@@ -37,6 +37,7 @@ class CacheReport(NamedTuple):
     hit_rate: float | None
     size: int
     cache: "weakref.ref[Holder] | None"
+    steps: str = ""  # the transform in brief, which tells two datasets of one name apart
 
 
 class Reporter(Protocol):
@@ -77,6 +78,20 @@ class Delivery(NamedTuple):
 
 
 deliveries: collections.deque[Delivery] = collections.deque(maxlen=256)
+
+
+class FoldMemory(NamedTuple):
+    """What was in use after a fold's release, without the caches, and what to make of that."""
+
+    fold: int
+    ram: int
+    gpu: int
+    verdict: str
+
+
+folds: list[FoldMemory] = []
+# What would most help the latest pass, in a few words.
+advice: collections.deque[str] = collections.deque(maxlen=1)
 
 
 def mark(kind: str, label: str) -> None:

@@ -3,13 +3,19 @@
 import ctypes
 import gc
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
+from types import FrameType
 
 from streamkit.memory import gpu, ipython, registry, system
 from streamkit.memory.ledger import PREFETCH
-from streamkit.memory.variables import Variable, find_variables
+from streamkit.memory.roots import calling_function
+from streamkit.memory.variables import Scan, Size, Variable, scan
 from streamkit.util import markup
 from streamkit.util.units import format_size
+
+# What each variable held at the previous release.
+_sizes_then: dict[str, Size] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,16 +25,18 @@ class Released:
     ram: int
     gpu: int
     holders: list[Variable]
+    _unexplained: Size = Size()
 
     def __repr__(self) -> str:
         text = f"Released {format_size(self.ram)} of RAM and {format_size(self.gpu)} of GPU memory."
         if self.holders:
             text += f" Still held by: {', '.join(map(str, self.holders[:5]))}."
-        return text
+        return f"{text} In no variable: {in_no_variable(self._unexplained)}."
 
     def _repr_html_(self) -> str:
         facts = [("RAM", format_size(self.ram)), ("GPU", format_size(self.gpu))]
         facts += [("still held by", str(holder)) for holder in self.holders[:8]]
+        facts.append(("in no variable", in_no_variable(self._unexplained)))
         return markup.card("Released", facts)
 
 
@@ -37,7 +45,7 @@ def release(cache: bool = True, *, history: bool = True) -> Released:
 
     Your variables are never deleted. The result has ``ram`` and ``gpu``, the bytes that came back
     by the system's count, and ``holders``, the variables that still hold large objects, each with
-    ``name``, ``ram`` and ``gpu``.
+    ``name``, ``ram``, ``gpu``, ``growth`` since the previous release, and ``advice``.
 
     Args:
         cache: Drop decoded samples from RAM. The disk cache stays.
@@ -49,8 +57,13 @@ def release(cache: bool = True, *, history: bool = True) -> Released:
         del model
         print(sk.release())
     """
-    ram, reserved = process_bytes(), gpu.reserved()
-    for holder in [*registry.running, *registry.holders]:  # a stopped pass leaves its workers idle
+    return release_and_scan(cache, history)[0]
+
+
+def release_and_scan(cache: bool, history: bool) -> tuple[Released, Scan]:
+    global _sizes_then
+    before = in_use()
+    for holder in [*registry.running, *registry.holders]:
         if holder.kind == PREFETCH:
             holder.release()
     if cache:
@@ -58,12 +71,49 @@ def release(cache: bool = True, *, history: bool = True) -> Released:
     if history:
         ipython.clear_outputs()
         ipython.clear_tracebacks()
+    freed = give_back(before)
+    found = _scan(calling_function())
+    _sizes_then = found.sizes
+    return Released(*freed, found.holders, unexplained_by(found)), found
+
+
+def in_use() -> Size:
+    return Size(process_bytes(), gpu.reserved())
+
+
+def give_back(before: Size) -> Size:
+    """Return to the system what nothing refers to. Says how much less is in use than `before`."""
     gc.collect()
     gpu.empty_caches()
     trim_heap()
-    ram, reserved = max(0, ram - process_bytes()), max(0, reserved - gpu.reserved())
-    registry.mark("release", format_size(ram + reserved))
-    return Released(ram, reserved, find_variables())
+    freed = Size(*(max(0, then - now) for then, now in zip(before, in_use(), strict=True)))
+    registry.mark("release", format_size(sum(freed)))
+    return freed
+
+
+def scan_now() -> Scan:
+    """Without a release, and with growth since the last one."""
+    return _scan(())
+
+
+def _scan(frames: Iterable[FrameType]) -> Scan:
+    found = scan(frames, _sizes_then)
+    trim_heap()  # of the scan's own lists, which the next reading would count
+    return found
+
+
+def unexplained_by(found: Scan) -> Size:
+    on_gpu = sum(one.allocated for one in gpu.gpus())
+    return Size(max(0, bytes_outside_caches() - found.total.ram), max(0, on_gpu - found.total.gpu))
+
+
+def in_no_variable(size: Size) -> str:
+    on_gpu = f" and {format_size(size.gpu)} on the GPU" if size.gpu else ""
+    return f"{format_size(size.ram)} of RAM{on_gpu}, with Python and its libraries"
+
+
+def bytes_outside_caches() -> int:
+    return process_bytes() - sum(holder.shared_bytes for holder in registry.holders)
 
 
 def drop_caches() -> None:

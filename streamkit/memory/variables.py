@@ -1,94 +1,133 @@
-"""Finding the user's variables that hold large tensors, arrays and models."""
+"""Naming the variables that hold the memory."""
 
-import collections
-import contextlib
-import itertools
-import mmap
-import sys
-import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from types import FrameType
+from typing import NamedTuple
 
-import numpy as np
-
-from streamkit.memory import ipython
+from streamkit.memory.roots import Root, find_roots
+from streamkit.memory.sizing.contents import mapping_of
+from streamkit.memory.sizing.walk import Account, charge
 from streamkit.util.units import format_size
 
 SMALLEST = 8 << 20
-# Bounds the time spent on a variable that holds millions of small objects.
-_OBJECTS_PER_VARIABLE = 50_000
-_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, int, float, type(None))
+_GRAPHS = (
+    "it keeps autograd graphs: store loss.item() or .detach(), and validate in torch.no_grad()"
+)
+_NUMBERS = "each Python number takes 32 bytes or more: keep arrays, without .tolist()"
 
 
 @dataclass(frozen=True)
 class Variable:
-    """A variable, and the bytes that can be reached from it."""
+    """A variable or a path into one, and the bytes that it holds.
+
+    `growth` is the bytes gained since the previous release, and `advice` what to do about it.
+    """
 
     name: str
     kind: str
     ram: int
     gpu: int
+    growth: int = 0
+    advice: str = ""
 
     def __str__(self) -> str:
         places = ((self.ram, ""), (self.gpu, " on GPU"))
         sizes = " + ".join(format_size(size) + where for size, where in places if size)
-        return f"{self.name} ({self.kind}, {sizes})"
+        grown = f", up {format_size(self.growth)}" if self.growth >= SMALLEST // 8 else ""
+        return f"{self.name} ({self.kind}, {sizes}{grown}{self.advice and '; '}{self.advice})"
 
 
-def find_variables(frames: Iterable[types.FrameType] = ()) -> list[Variable]:
-    """The large variables of the notebook or script, and of `frames`, largest first."""
-    variables = ipython.user_variables()
-    for frame in frames:
-        if frame.f_locals is not frame.f_globals:
-            where = frame.f_code.co_name
-            variables.update({f"{name} in {where}()": v for name, v in frame.f_locals.items()})
-    found = [Variable(name, type(v).__name__, *measure(v)) for name, v in variables.items()]
-    large = [holder for holder in found if holder.ram + holder.gpu >= SMALLEST]
-    return sorted(large, key=lambda holder: -holder.ram - holder.gpu)
+class Size(NamedTuple):
+    ram: int = 0
+    gpu: int = 0
 
 
-def measure(value: object) -> tuple[int, int]:
-    """Bytes of RAM and of GPU memory in the buffers that `value` refers to."""
-    buffers: dict[tuple[bool, int], int] = {}
-    seen: dict[int, object] = {}  # holds the objects, so that an id is not reused meanwhile
-    queue = collections.deque([value])
-    while queue and len(seen) < _OBJECTS_PER_VARIABLE:
-        item = queue.popleft()
-        if id(item) not in seen and not issubclass(type(item), _OPAQUE):
-            seen[id(item)] = item
-            with contextlib.suppress(Exception):  # user objects can raise anything
-                room = max(0, _OBJECTS_PER_VARIABLE - len(queue))
-                queue.extend(itertools.islice(_visit(item, buffers), room))
-    on_gpu = sum(size for (gpu, _), size in buffers.items() if gpu)
-    return sum(buffers.values()) - on_gpu, on_gpu
+class Place(NamedTuple):
+    """Where a value lay when it was found. It does not keep the value alive."""
+
+    variable: str
+    keys: tuple[object, ...]
+    identity: int
 
 
-def _visit(item: Any, buffers: dict[tuple[bool, int], int]) -> Iterable[object]:
-    """Record the buffer that `item` owns, if any, and give the objects that it refers to."""
-    torch, pillow, kind = sys.modules.get("torch"), sys.modules.get("PIL.Image"), type(item)
-    if torch is not None and issubclass(kind, torch.Tensor):
-        if not item.is_meta:
-            storage = item.untyped_storage()
-            buffers[not item.is_cpu, storage.data_ptr()] = storage.nbytes()
-        return [item.grad] if item.is_leaf else []
-    if issubclass(kind, np.ndarray):
-        if isinstance(item.base, np.ndarray):
-            return [item.base]
-        if isinstance(item.base, mmap.mmap):  # a view of a file
-            return []
-        buffers[False, item.ctypes.data] = item.nbytes
-        return item.flat if item.dtype == object else []
-    if issubclass(kind, (bytes, bytearray, str)):
-        buffers[False, id(item)] = len(item)
-    elif pillow is not None and issubclass(kind, pillow.Image):
-        buffers[False, id(item)] = item.width * item.height * len(item.getbands())
-    elif issubclass(kind, dict):
-        return dict.values(item)
-    elif issubclass(kind, (list, tuple, set, frozenset, collections.deque)):
-        return item
-    elif kind.__module__.startswith("pandas") and hasattr(item, "memory_usage"):
-        buffers[False, id(item)] = int(np.sum(item.memory_usage()))
-    elif not kind.__module__.startswith(("streamkit", "IPython", "ipykernel", "ipywidgets")):
-        return object.__getattribute__(item, "__dict__").values()
-    return []
+class Scan(NamedTuple):
+    """`sizes` has every variable and path with all that is inside it, however small."""
+
+    holders: list[Variable]
+    places: dict[str, Place]
+    sizes: dict[str, Size]
+    total: Size
+
+
+def scan(frames: Iterable[FrameType] = (), before: Mapping[str, Size] | None = None) -> Scan:
+    """The notebook or script, and the locals of `frames`. Growth is counted from `before`."""
+    roots = find_roots(frames)
+    accounts = charge({name: root.value for name, root in roots.items()})
+    sizes: dict[str, Size] = {}
+    totals = [_add_up(account, sizes) for account in accounts]
+    holders, places = [], {}
+    for listed in (one for account in accounts for one in _large_parts(account)):
+        growth = 0
+        if before is not None:
+            growth = sum(sizes[listed.name]) - sum(before.get(listed.name, Size()))
+        ram, gpu = round(listed.ram), round(listed.gpu)
+        advice = _advice(listed, roots[listed.variable])
+        holders.append(Variable(listed.name, listed.kind, ram, gpu, growth, advice))
+        places[listed.name] = Place(listed.variable, listed.keys, listed.identity)
+    holders.sort(key=lambda holder: -holder.ram - holder.gpu)
+    return Scan(holders, places, sizes, Size(*map(sum, zip(*totals, strict=True))))
+
+
+def delete(place: Place) -> bool:
+    """False if it is no longer what lies there."""
+    root = find_roots(()).get(place.variable)
+    if root is None or root.drop is None:
+        return False
+    if root.advice:  # a library's, which is cleared whole
+        root.drop()
+        return True
+    value, parent = root.value, None
+    for key in place.keys:
+        parent = mapping_of(value)
+        value = None if parent is None else dict.get(parent, key)
+    if id(value) != place.identity:
+        return False
+    if parent is None:
+        root.drop()
+    else:
+        del parent[place.keys[-1]]
+    return True
+
+
+def _add_up(account: Account, sizes: dict[str, Size]) -> Size:
+    parts = [_add_up(part, sizes) for part in account.parts]
+    ram = round(account.ram) + sum(part.ram for part in parts)
+    sizes[account.name] = Size(ram, round(account.gpu) + sum(part.gpu for part in parts))
+    return sizes[account.name]
+
+
+def _large_parts(account: Account) -> Iterator[Account]:
+    """The deepest paths that are large by themselves. What is left over goes to their parent."""
+    for part in account.parts:
+        part.sharers |= account.sharers
+        yield from _large_parts(part)
+        if part.ram + part.gpu < SMALLEST:
+            account.ram += part.ram
+            account.gpu += part.gpu
+            account.in_graphs += part.in_graphs
+            account.in_numbers += part.in_numbers
+    if account.ram + account.gpu >= SMALLEST:
+        yield account
+
+
+def _advice(account: Account, root: Root) -> str:
+    half = (account.ram + account.gpu) / 2
+    notes = [
+        root.advice,
+        _GRAPHS * (account.in_graphs > half),
+        _NUMBERS * (account.in_numbers > half),
+    ]
+    if account.sharers:
+        notes.append(f"shared with {', '.join(sorted(account.sharers)[:4])}")
+    return "; ".join(filter(None, notes))

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 ATTEMPTS = 6
 FIRST_WAIT = 0.5
@@ -18,15 +19,24 @@ class Transient(Exception):
         self.wait = wait
 
 
+class Setback(NamedTuple):
+    """Why the last try failed, and when by ``time.monotonic`` the next begins."""
+
+    reason: str
+    until: float
+
+
 class Backoff:
     """Counts failures in a row, and waits twice as long after each."""
 
     def __init__(self, sleep: Callable[[float], object] = time.sleep) -> None:
         self._sleep = sleep
         self._failures = 0
+        self.setback: Setback | None = None
 
     def progressed(self) -> None:
         self._failures = 0
+        self.setback = None
 
     def failed(self, error: Transient) -> bool:
         """Wait, and say whether to try again."""
@@ -34,5 +44,7 @@ class Backoff:
         if self._failures >= ATTEMPTS or (error.wait or 0) > LONGEST_WAIT:
             return False
         own = FIRST_WAIT * 2 ** (self._failures - 1) * random.SystemRandom().uniform(1, 1.25)
-        self._sleep(max(own, error.wait or 0))
+        seconds = max(own, error.wait or 0)
+        self.setback = Setback(str(error), time.monotonic() + seconds)
+        self._sleep(seconds)
         return True

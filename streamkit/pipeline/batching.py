@@ -17,6 +17,7 @@ from streamkit.transforms.plan import run
 from streamkit.transforms.randomness import Draws, Randomness
 from streamkit.transforms.sample import Frame, Sample
 from streamkit.transforms.tail import ImageStack, Patch, SeparateImages, Tail, erase
+from streamkit.util import stopwatch
 from streamkit.util.hashing import uniforms
 from streamkit.util.nesting import Path, replaced
 from streamkit.util.threads import split_over_threads
@@ -116,6 +117,7 @@ class BatchRun:
         if threads == 1 and self._plan.tail and not self._plan.is_only_tail:
             self._room_for = room_for
         parts = split_over_threads(self._middles, len(self._rows), threads)
+        stopwatch.skip()  # the wait for other threads, which did the same as this one
         made = {position: sample for part in parts for position, sample in part.items()}
         return self._stacked(made) or self._tails_one_by_one(made)
 
@@ -159,6 +161,7 @@ class BatchRun:
             if images and (samples := images.samples(self._stage.origin.roles)):
                 for sample in samples:
                     self._plan.admit(sample)
+                stopwatch.lap(stopwatch.CACHE)
                 made = self._run_middles(part, zip(part, samples, strict=True), draws)
                 for sample in made.values():
                     _leave_the_cache(sample, images)
@@ -194,9 +197,11 @@ class BatchRun:
                     run(plan.middle, sample, draws)
                 else:
                     sample.value = cropped
+                    stopwatch.lap(plan.middle[-1].name)
                 self._ready_for_tail(position, sample, draws)
                 if self._early and isinstance(sample.value, Pixels):
                     sample.value = self._early.add(sample.value)
+                stopwatch.lap(stopwatch.COLLATE)
                 made[position] = sample
             except Exception as error:
                 self._fail(position, error)
@@ -273,6 +278,7 @@ class BatchRun:
         rows, origin = self._rows[part], self._stage.origin
         if origin.records.is_remote:
             origin.records.fetch(self._stage.missing(rows), now=True)
+            stopwatch.lap(stopwatch.READ)
 
         def before_loading(offset: int) -> None:
             if origin.user_code:

@@ -25,6 +25,7 @@ from streamkit.transforms.plan import Plan, PlanOptions, run
 from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import Roles, Sample, height_and_width
 from streamkit.transforms.step import Transform
+from streamkit.util import stopwatch
 
 # New images are stored together, to take the lock less often.
 _FLUSH_BYTES = 1 << 20
@@ -143,6 +144,7 @@ class CachedStage:
             if position == len(rows) - 1:
                 unstored.flush()
                 self.origin.tally.count(hits, len(rows) - hits)
+            stopwatch.lap(stopwatch.CACHE)
             # In a list, so that this frame does not keep a sample that the caller has dropped.
             result, sample = [sample], None
             yield result.pop()

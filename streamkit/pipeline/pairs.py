@@ -2,7 +2,7 @@
 
 Torch would stack them into new shared memory, which costs more than making them did. So this
 adds a class of its own to torch's table of collate functions, as the docstring of
-``default_collate`` advises, though the table lies in a private module. The public routes are slower:
+``default_collate`` advises, though the table lies in a private module. Public routes are slower:
 plain tuples by 40 to 50%, and a tensor subclass that answers ``torch.stack`` by 20 to 30%.
 """
 

@@ -225,6 +225,7 @@ class Pipeline:
             stats.hit_rate if stats.hits + stats.misses else None,
             cache.held if cache else 0,
             weakref.ref(cache) if cache else None,
+            ", ".join(step.name for step in self.plan.head or self.plan.steps[:2]),
         )
 
     def close(self) -> None:

@@ -18,6 +18,7 @@ from streamkit.sources.fileset import FileSet
 from streamkit.tables import joining
 from streamkit.tables.catalog import Catalog, Classes, encode
 from streamkit.tables.joining import TableSource, TargetColumns
+from streamkit.util import stopwatch
 
 # Files up to this size are worth decoding together.
 _SMALL = 48 << 10
@@ -71,7 +72,10 @@ class ImageRecords(Records[bytes]):
             return {}
         squares = None
         with contextlib.suppress(SampleError):  # one at a time, the right file gets the blame
-            squares = image.decode_squares([self.read(row) for row in rows], "", self._options)
+            files = [self.read(row) for row in rows]
+            stopwatch.lap(stopwatch.READ)
+            squares = image.decode_squares(files, "", self._options)
+            stopwatch.lap(stopwatch.DECODE)
         if squares is None:
             self._patience //= 2
             return {}

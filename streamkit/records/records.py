@@ -14,6 +14,7 @@ from streamkit.errors import LabelError
 from streamkit.sources.fileset import FileSet
 from streamkit.tables.catalog import Catalog
 from streamkit.tables.joining import find_column
+from streamkit.util import stopwatch
 from streamkit.util.names import Names
 
 Raw = TypeVar("Raw")
@@ -83,7 +84,11 @@ class Records(ABC, Generic[Raw]):
         return len(self.catalog.keys)
 
     def load(self, row: int, spare: SpareResolution | None = None) -> object:
-        return self.decode(row, self.read(row), spare)
+        raw = self.read(row)
+        stopwatch.lap(stopwatch.READ)
+        sample = self.decode(row, raw, spare)
+        stopwatch.lap(stopwatch.DECODE)
+        return sample
 
     def load_together(self, rows: Sequence[int]) -> Mapping[int, object]:
         """Those of these samples that are quicker to load in one go, by row."""

@@ -16,6 +16,7 @@ from streamkit.transforms.sample import Frame, Sample, Spatial
 from streamkit.transforms.settings import settings_of
 from streamkit.transforms.step import BatchCrop, Step, Transform
 from streamkit.transforms.tail import Tail, erase
+from streamkit.util import stopwatch
 from streamkit.util.nesting import is_nested, spelled
 from streamkit.util.opencv import opencv
 
@@ -50,6 +51,7 @@ class Plan:
         rest = self.steps[len(head) :]
         self.tail = _trailing_batchable(rest, options.draws_by_batch)
         self.middle = rest[: len(rest) - len(self.tail)]
+        self.tail_name = " + ".join(step.name for step in self.tail if not step.erases)
         self.erasers = [step for step in self.tail if step.erases]
         # Frozen, so that editing a step cannot put other pixels under this plan's key.
         self.head = [step.frozen() for step in head]
@@ -154,6 +156,7 @@ class Plan:
             for position, step in enumerate(self.erasers)
             for patch in step.patches(shape, draws)
         ]
+        stopwatch.lap(self.erasers[0].name)
 
     def finish(self, sample: Sample, draws: Draws) -> None:
         """The tail, for a sample that could not join a batch."""
@@ -233,6 +236,7 @@ class Plan:
 def run(steps: Sequence[Step], sample: Sample, draws: Draws) -> None:
     for step in steps:
         step(sample, draws)
+        stopwatch.lap(step.name)
         if not step.known:
             sample.forget_layout()
 

@@ -9,13 +9,13 @@ _MOST_BARS = 10
 def card(title: str, facts: Iterable[tuple[str, str]], body: str = "") -> str:
     """A titled box of (name, value) pairs, all taken as plain text, above the HTML in `body`."""
     cells = "".join(
-        f'<div style="opacity:.68">{_text(name)}</div><div>{_text(value)}</div>'
+        f'<div style="opacity:.68">{as_text(name)}</div><div>{as_text(value)}</div>'
         for name, value in facts
     )
     return (
         '<div style="display:inline-block;min-width:380px;max-width:720px;padding:10px 14px;'
         "border:1px solid #8b93a140;border-radius:10px;font:13px/1.55 system-ui,sans-serif;"
-        f'overflow-wrap:anywhere"><b>{_text(title)}</b>'
+        f'overflow-wrap:anywhere"><b>{as_text(title)}</b>'
         '<div style="display:grid;grid-template-columns:max-content 1fr;gap:0 16px;margin-top:4px">'
         f"{cells}</div>{body}</div>"
     )
@@ -30,9 +30,9 @@ def bars(rows: Sequence[tuple[str, float, str]]) -> str:
         ranked = sorted(rows, key=lambda row: -row[1])
         rows = [*ranked[: _MOST_BARS - 3], (f"{hidden:,} more", 0, ""), *ranked[-3:]]
     cells = "".join(
-        f'<div>{_text(name)}</div><div style="height:8px;border-radius:4px;background:#12a594;'
+        f'<div>{as_text(name)}</div><div style="height:8px;border-radius:4px;background:#12a594;'
         f'width:{100 * size / most:.1f}%"></div>'
-        f'<div style="text-align:right">{_text(caption)}</div>'
+        f'<div style="text-align:right">{as_text(caption)}</div>'
         for name, size, caption in rows
     )
     return (
@@ -42,7 +42,7 @@ def bars(rows: Sequence[tuple[str, float, str]]) -> str:
     )
 
 
-def _text(value: str) -> str:
+def as_text(value: str) -> str:
     """Escaped, with file names that are not Unicode made printable and no "$" to start maths."""
     printable = value.encode(errors="backslashreplace").decode()
     return escape(printable).replace("$", "<span>$</span>")

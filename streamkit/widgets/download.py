@@ -1,27 +1,36 @@
 """A download in the background, with a widget."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
 from streamkit.downloads.background import BackgroundDownload
-from streamkit.memory import ipython
+from streamkit.memory import ipython, registry
+from streamkit.util import markup
 from streamkit.util.units import format_size
-from streamkit.widgets import clicks, render
+from streamkit.widgets import render, style
+from streamkit.widgets.outputs import Outputs
+from streamkit.widgets.turns import Turns, follow_optimisers
 
 _REFRESH = 0.25
-_COLOURS = {"paused": render.PREFETCH, "failed": render.ALARM}
+_COLOURS = {"paused": style.PREFETCH, "failed": style.ALARM}
+
+_jobs = weakref.WeakValueDictionary[tuple[object, ...], BackgroundDownload]()
+_views: dict[BackgroundDownload, "_View"] = {}  # until the job is done
 
 
 class Download:
     """`sk.download` in the background, with the same arguments but `progress`.
 
     Displayed in a notebook, it shows progress, speed and time left, with buttons to pause and
-    resume. Every method may be repeated, from any thread.
+    resume. Every method may be repeated, from any thread. Made again with the same arguments while
+    the first is under way, it is that same download.
 
     Example::
 
@@ -39,10 +48,14 @@ class Download:
         headers: Mapping[str, str] | None = None,
         connections: int | str = "auto",
     ) -> None:
-        self._job = BackgroundDownload(
+        job = BackgroundDownload(
             url, dest, checksum=checksum, headers=headers, connections=connections
         )
-        self._view: _View | None = None
+        # When a cell is run again, the job that it began may still be under way.
+        earlier = _jobs.get(job.purpose)
+        if earlier is None or earlier.state not in ("running", "paused"):
+            _jobs[job.purpose] = earlier = job
+        self._job = earlier
 
     def start(self) -> "Download":
         """Start, or resume after a pause or a failure. Example: ``job = job.start()``."""
@@ -59,64 +72,60 @@ class Download:
         """Start or resume if need be, and return the file's path once it is there.
 
         If it is paused meanwhile, this waits for it to be resumed. Interrupting the wait leaves
-        the download running. A failure raises `DownloadError`; `start` tries again.
+        the download running. A failure raises `DownloadError`, and the next call tries again.
 
         Example: ``archive = job.wait()``.
         """
-        if self._job.state != "failed":
-            self.start()
+        self.start()
         while self._job.state in ("running", "paused"):
             if self._job.state == "paused":
                 time.sleep(_REFRESH)
             _linger(self._job)
-            if self._view:
-                clicks.serve(self._view.comm_ids())
+            registry.tick()
             self._refresh()
         self._refresh()
         return self._job.wait()
 
     def __repr__(self) -> str:
         job = self._job
-        error = f". {job.error}" if job.error else ""
+        error = f". {trouble}" if (trouble := _trouble(job)) else ""
         return f"<Download {job.name}: {_amount(job)}, {_status(job, job.state)}{error}>"
 
     def _ipython_display_(self) -> None:
-        from IPython.display import display
-
         shell = ipython.shell()
         if not hasattr(shell, "kernel"):
             print(self)
             return
-        self._view = self._view or _View(self._job, shell)
-        display(self._view.widget)
+        if self._job not in _views:
+            _views[self._job] = _View(self._job, shell)
+        _views[self._job].show()
 
     def _refresh(self) -> None:
-        if self._view:
-            self._view.refresh()
+        if view := _views.get(self._job):
+            view.refresh()
 
 
 class _View:
     """The widgets of one job, and a thread that refreshes them only while it is running."""
 
     def __init__(self, job: BackgroundDownload, shell: ipython.Shell) -> None:
-        import ipywidgets
+        from streamkit.widgets.parts import Parts
 
-        self._job, self._shell = job, shell
+        self._job = job
         self._lock, self._following = threading.Lock(), False
-        self._text = ipywidgets.HTML(layout={"width": "100%"})
-        self._pause = ipywidgets.Button(description="Pause", layout={"width": "auto"})
-        self._resume = ipywidgets.Button(description="Resume", layout={"width": "auto"})
-        for button in (self._pause, self._resume):
-            button.on_click(self._click)
-            clicks.allow_subshells(button)
-        self._buttons = ipywidgets.HBox([self._pause, self._resume]).add_class("sk-buttons")
-        style = ipywidgets.HTML(render.STYLE, layout={"display": "none"})
-        self.widget = ipywidgets.VBox([style, self._text, self._buttons]).add_class("sk-panel")
-        shell.events.register("post_run_cell", self._after_cell)
+        self._outputs = Outputs()
+        self._parts = parts = Parts()
+        self._text = parts.html(width="100%")
+        self._pause = parts.button("Pause", functools.partial(self._click, job.pause))
+        self._resume = parts.button("Resume", functools.partial(self._click, job.start))
+        self._buttons = parts.row(self._pause, self._resume).add_class("sk-buttons")
+        styles = parts.html(style.STYLE + self._outputs.live_style, display="none")
+        self._widget = parts.column(styles, self._text, self._buttons).add_class("sk-panel")
+        self._turns = Turns(shell, parts.comm_ids, self._after_cell)
         self.refresh()
 
-    def comm_ids(self) -> list[str]:
-        return [button.comm.comm_id for button in (self._pause, self._resume) if button.comm]
+    def show(self) -> None:
+        self._outputs.show(self._widget, _stand_in(self._job))
 
     def refresh(self) -> None:
         with self._lock:
@@ -127,6 +136,7 @@ class _View:
     def _follow(self) -> None:
         while True:
             _linger(self._job)
+            follow_optimisers()
             with self._lock:
                 if self._draw() != "running":
                     self._following = False
@@ -135,31 +145,29 @@ class _View:
     def _draw(self) -> str:
         """Show the job, and return the state that was shown."""
         state = self._job.state
-        self._text.value = _html(self._job, state)
+        waits = self._turns.clicks_wait and state == "running"
+        self._text.value = _html(self._job, state) + render.CLICKS_WAIT * waits
         self._pause.disabled = state != "running"
         self._resume.disabled = state in ("running", "done")
         self._resume.description = {"new": "Start", "failed": "Try again"}.get(state, "Resume")
         self._buttons.layout.display = "none" if state == "done" else "flex"
         return state
 
-    def _click(self, button: object) -> None:
-        if button is self._pause:
-            self._job.pause()
-        else:
-            self._job.start()
+    def _click(self, action: Callable[[], None]) -> None:
+        action()
         self._resend()
 
-    def _after_cell(self, *result: object) -> None:
-        if self._job.state == "done":
-            self._shell.events.unregister("post_run_cell", self._after_cell)
+    def _after_cell(self) -> None:
         self._resend()
+        self._outputs.update(_stand_in(self._job))
+        if self._job.state == "done":
+            self._turns.close()
+            del _views[self._job]
 
     def _resend(self) -> None:
-        """Colab drops what a thread sends while no cell is running."""
         self.refresh()
         with self._lock:
-            for widget in (self._text, self._pause, self._resume, self._buttons.layout):
-                widget.send_state()
+            self._parts.resend()
 
 
 def _linger(job: BackgroundDownload) -> None:
@@ -170,6 +178,18 @@ def _linger(job: BackgroundDownload) -> None:
             job.wait(_REFRESH)
 
 
+def _trouble(job: BackgroundDownload) -> str | None:
+    setback = job.setback
+    return setback.reason if setback else job.error
+
+
+def _stand_in(job: BackgroundDownload) -> str:
+    facts = [(f"At {time.strftime('%H:%M:%S')}", f"{_amount(job)}, {job.state}")]
+    if job.state != "done":
+        facts.append(("To get it back", "run this cell again. What has arrived is kept"))
+    return markup.card(f"streamkit: {job.name}", facts)
+
+
 def _amount(job: BackgroundDownload) -> str:
     done, total = job.done, job.total
     return format_size(done) + ("" if total is None else f" of {format_size(total)}")
@@ -178,6 +198,9 @@ def _amount(job: BackgroundDownload) -> str:
 def _status(job: BackgroundDownload, state: str) -> str:
     if state != "running":
         return "not started" if state == "new" else state
+    if setback := job.setback:
+        seconds = setback.until - time.monotonic()
+        return f"next try in {_duration(seconds)}" if seconds > 0 else "trying again"
     done, total, speed = job.done, job.total, job.speed
     if total and done >= total:
         return "checking"
@@ -195,15 +218,15 @@ def _duration(seconds: float) -> str:
 
 
 def _html(job: BackgroundDownload, state: str) -> str:
-    name, total, error = escape(job.name), job.total, job.error
+    name, total, error = escape(job.name), job.total, _trouble(job)
     share = 1.0 if state == "done" else min(1.0, job.done / total) if total else 0.0
     figure = f"{int(100 * share)}%" if total or state == "done" else ""
-    alarm = f'style="background:{render.ALARM}1f;white-space:pre-wrap"'
+    alarm = f'style="background:{style.ALARM}1f;white-space:pre-wrap"'
     return (
         f'<div class="sk-ram"><div class="sk-split"><div class="sk-cut" title="{name}">'
         f'<span class="sk-big">{figure}</span> <b>{name}</b></div>'
         '<div class="sk-dim"><b>streamkit</b></div></div>'
-        f"{render.bar([(share, _COLOURS.get(state, render.CACHE))], 1)}"
+        f"{render.bar([(share, _COLOURS.get(state, style.CACHE))], 1)}"
         f'<div class="sk-split sk-dim"><span>{_amount(job)}</span>'
         f"<span>{_status(job, state)}</span></div></div>"
     ) + (f'<div class="sk-note" {alarm}>{escape(error)}</div>' if error else "")

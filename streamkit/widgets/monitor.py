@@ -1,64 +1,45 @@
 """Keeping one panel on the page, and fresh."""
 
-import os
 import threading
 import time
-from collections.abc import Callable
 
-from streamkit.memory import ipython, registry
-from streamkit.widgets import clicks, reading
+from streamkit.memory import ipython
+from streamkit.widgets import reading, render
+from streamkit.widgets.outputs import Outputs
+from streamkit.widgets.turns import Turns, follow_optimisers
 
 _REFRESH = 1.0
-_CLICKS = 0.1
+# The stand-in is saved with the notebook, so it changes seldom.
+_STAND_IN_REFRESH = 10.0
 
 _current: "Monitor | None" = None
-
-
-class _Ticker:
-    """Keeps `tick` out of the panel's public members."""
-
-    def __init__(self, tick: Callable[[], None]) -> None:
-        self.tick = tick
 
 
 class Monitor:
     """The live panel. `close` removes it."""
 
     def __init__(self, shell: ipython.Shell) -> None:
-        self._shell, self._owner = shell, os.getpid()
+        self._shell = shell
         self._closed = threading.Event()
-        self._refreshed = self._served = 0.0
+        self._refreshed = self._stood_in = 0.0
         self._just_shown = True
         if shell is None:
             return
-        from IPython.display import display
-
         from streamkit.widgets.panel import Panel
 
-        self._panel = Panel()
-        display(self._panel.widget)
-        self._ticker = _Ticker(self._tick)
-        registry.panels.add(self._ticker)
-        shell.events.register("post_run_cell", self._after_cell)
+        self._outputs = Outputs()
+        self._panel = Panel(self._outputs.live_style)
+        self._show()
+        self._turns = Turns(shell, self._panel.comm_ids, self._after_cell, self._take_a_turn)
         self._thread = threading.Thread(target=self._run, name="streamkit-monitor", daemon=True)
         self._thread.start()
-
-    def _tick(self) -> None:
-        """Loaders call this between batches, so it must usually cost next to nothing."""
-        now = time.monotonic()
-        if now - self._served > _CLICKS and os.getpid() == self._owner:
-            self._served = now
-            clicks.serve([button.comm.comm_id for button in self._panel.buttons if button.comm])
-            if now - self._refreshed > _REFRESH:
-                self._refreshed = now
-                self._refresh()
 
     def close(self) -> None:
         if self._shell is not None and not self._closed.is_set():
             self._closed.set()
-            registry.panels.discard(self._ticker)
-            self._shell.events.unregister("post_run_cell", self._after_cell)
+            self._turns.close()
             self._thread.join(5)
+            self._outputs.close(render.stand_in(self._panel.latest, is_closed=True))
             self._panel.close()
 
     def __repr__(self) -> str:
@@ -70,24 +51,38 @@ class Monitor:
 
     def _ipython_display_(self) -> None:
         """As a cell's last line, `monitor()` has shown itself already."""
-        from IPython.display import display
-
         if self._shell is not None and not self._just_shown and not self._closed.is_set():
-            display(self._panel.widget)
+            self._show()
 
-    def _after_cell(self, *result: object) -> None:
+    def _show(self) -> None:
+        self._outputs.show(self._panel.widget, render.stand_in(self._panel.latest))
+
+    def _take_a_turn(self) -> None:
+        if (now := time.monotonic()) - self._refreshed > _REFRESH:
+            self._refreshed = now
+            self._refresh()
+            if now - self._stood_in > _STAND_IN_REFRESH:
+                self._update_stand_in()
+
+    def _update_stand_in(self) -> None:
+        self._stood_in = time.monotonic()
+        self._outputs.update(render.stand_in(self._panel.latest))
+
+    def _after_cell(self) -> None:
         self._just_shown = False
         self._refresh()
         self._panel.resend()
+        self._update_stand_in()
 
     def _run(self) -> None:
         while not self._closed.wait(_REFRESH):
-            if time.monotonic() - self._refreshed > 1.5 * _REFRESH:  # no loader is doing it
+            follow_optimisers()  # torch may have been imported by the cell that is running
+            if time.monotonic() - self._refreshed > 1.5 * _REFRESH:  # no loop is doing it
                 self._refresh()
 
     def _refresh(self) -> None:
         try:
-            self._panel.refresh()
+            self._panel.refresh(self._turns.cell_is_running, self._turns.clicks_wait)
         except (OSError, ValueError):  # a probe failed; training goes on, and the clock shows it
             return
 

@@ -1,16 +1,22 @@
 """One look at everything that the panel shows. It holds no dataset or loader."""
 
+import collections
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from streamkit.budgets.usage import Usage, usage
 from streamkit.memory import registry
+
+# The seconds without a batch after which a loader counts as idle.
+_PAUSE = 3.0
 
 
 class Loading(NamedTuple):
     rate: float  # samples a second
     waiting: float  # the share of the time spent waiting for a batch
     running: bool
+    advice: str
 
 
 class Reading(NamedTuple):
@@ -18,10 +24,12 @@ class Reading(NamedTuple):
     usage: Usage
     datasets: list[registry.CacheReport]
     loading: Loading | None
+    folds: list[registry.FoldMemory]
 
 
-def read() -> Reading:
-    return Reading(time.time(), usage(), _datasets(), _loading())
+def read(cell_is_running: bool = True) -> Reading:
+    loading = _loading(cell_is_running)
+    return Reading(time.time(), usage(), _datasets(), loading, list(registry.folds))
 
 
 def _datasets() -> list[registry.CacheReport]:
@@ -30,18 +38,34 @@ def _datasets() -> list[registry.CacheReport]:
     for view in registry.datasets:
         if view.family not in largest or len(view) > len(largest[view.family]):
             largest[view.family] = view
-    return [view.report() for view in largest.values()]
+    reports = [view.report() for view in largest.values()]
+    # Those of one name are told apart by their steps, and if need be by a number too.
+    reports = _renamed(reports, lambda report, _: report.steps and f" · {report.steps}")
+    return _renamed(reports, lambda _, number: f" · {number}")
 
 
-def _loading() -> Loading | None:
+def _renamed(
+    reports: list[registry.CacheReport], suffix: Callable[[registry.CacheReport, int], str]
+) -> list[registry.CacheReport]:
+    counts = collections.Counter(report.name for report in reports)
+    return [
+        one._replace(name=one.name + suffix(one, number)) if counts[one.name] > 1 else one
+        for number, one in enumerate(reports, 1)
+    ]
+
+
+def _loading(cell_is_running: bool) -> Loading | None:
     recent = list(registry.deliveries)
     if not recent:
         return None
     # Over the last few seconds, whichever loaders and passes they belong to.
     recent = [one for one in recent if one.time > recent[-1].time - 5]
     seconds = max(sum(one.seconds for one in recent), 1e-9)
+    # The next batch is not late until a few times the last step have passed.
+    is_recent = time.perf_counter() - recent[-1].time < max(_PAUSE, 3 * recent[-1].seconds)
     return Loading(
         sum(one.samples for one in recent) / seconds,
         sum(one.waited for one in recent) / seconds,
-        bool(list(registry.running)),
+        cell_is_running and is_recent,
+        "".join(registry.advice),
     )

@@ -3,6 +3,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torchvision import transforms as T
 from torchvision import tv_tensors
 
@@ -49,3 +50,11 @@ def test_bars_appear_after_a_second_and_can_be_turned_off(capsys, wanted):
         time.sleep(1.1)
         bar.update()
     assert ("Working" in capsys.readouterr().err) == wanted
+
+
+def test_labels_that_are_not_ascii_are_shown_as_text(tmp_path):
+    names = ["猫/1.png", "кошка/2.png", "<b>é/3.png"]
+    grid = sk.ImageDataset(write_zip(tmp_path / "a.zip", images(names))).show()
+    html = grid._repr_html_()
+    assert ">猫<" in html and ">кошка<" in html and "&lt;b&gt;é" in html and "<b>" not in html
+    assert isinstance(grid, Image.Image) and grid.copy().size == grid.size

@@ -1,5 +1,7 @@
 """Release and the guard in a real kernel, of the current stack and of Colab's."""
 
+import re
+
 import pytest
 
 from tests.kernels import kernel
@@ -96,3 +98,12 @@ def test_a_guarded_block_names_locals_and_ends_with_the_block(notebook):
     """)
     assert "history in train()" in message
     assert notebook.run("x = big(); pressure.look(); del x; sk.release();") == ""
+
+
+def test_cell_results_and_the_traceback_are_named(notebook):
+    ask = "print([str(one) for one in sk.release(history=False).holders])"
+    notebook.run("big()")
+    assert re.search(r"Out\[\d+\] \(ndarray, 191 MiB.*sk.release.*shared with _", notebook.run(ask))
+    notebook.run("sk.release()\ndef fail():\n    local = big()\n    1 / 0\nfail()")
+    assert re.match(r"\['the last traceback \(\w+, 191 MiB", notebook.run(ask))
+    notebook.run("sk.release();")

@@ -60,6 +60,29 @@ def run_all(page, classic):
     page.evaluate(f"void {'Jupyter.notebook.execute_all_cells()' if classic else lab}")
 
 
+def run(page, classic, *cells):
+    for cell in cells:
+        lab = (
+            f"jupyterapp.shell.currentWidget.content.activeCellIndex = {cell};"
+            "void jupyterapp.commands.execute('notebook:run-cell')"
+        )
+        page.evaluate(f"void Jupyter.notebook.execute_cells([{cell}])" if classic else lab)
+
+
+def save_and_reload(page, classic):
+    lab = "jupyterapp.shell.currentWidget.context.save()"
+    page.evaluate("Jupyter.notebook.save_notebook().then(() => 0)" if classic else lab)
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.reload()
+
+
+def restart_and_reload(page, classic):
+    lab = "jupyterapp.shell.currentWidget.sessionContext.session.kernel.restart()"
+    old = "new Promise(done => Jupyter.notebook.kernel.restart(() => done(0)))"
+    page.evaluate(old if classic else lab)
+    save_and_reload(page, classic)
+
+
 @contextlib.contextmanager
 def _server(python, classic, folder):
     with socket.socket() as probe:

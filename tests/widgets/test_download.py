@@ -70,7 +70,25 @@ def test_a_failure_is_raised_shown_as_text_and_can_be_retried(tmp_path):
         assert "&lt;img" in name and "&lt;img" in error and "<img" not in name + error
         assert "failed" in repr(job)
         taken.unlink()
-        assert job.start().wait().read_bytes() == b"data"
+        assert job.wait().read_bytes() == b"data"
+
+
+def test_the_same_download_made_again_is_the_running_one(host, tmp_path):
+    first = sk.Download(f"{host.url}/a.bin", tmp_path).start()
+    until(lambda: " left" in repr(first))
+    again, other = (sk.Download(f"{host.url}/a.bin", tmp_path / name) for name in ("", "b.bin"))
+    assert "of 6.00 MiB" in repr(again) and "not started" in repr(other)
+    again.pause()
+    assert "paused" in repr(first)
+
+
+def test_a_failing_host_is_shown_with_the_time_to_the_next_try(tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"data")
+    with hosting(tmp_path) as host:
+        host.failures = 3
+        job = sk.Download(f"{host.url}/a.bin", tmp_path / "b.bin").start()
+        until(lambda: re.search(r"next try in \d s.*503", repr(job)))
+        assert job.wait().read_bytes() == b"data" and "503" not in repr(job)
 
 
 def test_time_left():
@@ -139,7 +157,8 @@ def test_the_buttons_work_in_a_kernel(kernel_python, host, tmp_path, busy):
         assert not (tmp_path / "a.bin").exists()
         page.click("Resume")
         page.read_until(">done<")
-        assert page.shown == 1 and (tmp_path / "a.bin").read_bytes() == DATA
+        assert page.shown == 2  # with its stand-in
+        assert (tmp_path / "a.bin").read_bytes() == DATA
         assert notebook.run("print(path.name)" if busy else "print(job.wait().name)") == "a.bin"
         left = """print(
             [t.name for t in threading.enumerate() if t.name.startswith("streamkit")],

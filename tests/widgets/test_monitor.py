@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from torchvision import transforms as T
 
 import streamkit as sk
 from streamkit.memory import gpu
@@ -22,7 +23,7 @@ def panel():
 
 
 def page(panel):
-    return "".join(getattr(widget, "value", "") for widget in panel._made)
+    return "".join(getattr(widget, "value", "") for widget in panel._parts.made)
 
 
 def click(panel, label):
@@ -90,7 +91,41 @@ def test_largest_variables_on_request(panel, monkeypatch):
     monkeypatch.setattr("__main__.embeddings", np.zeros(32 << 20, np.uint8), raising=False)
     panel.refresh()
     assert "embeddings" not in page(panel)
-    assert re.search("embeddings.*32.0 MiB", click(panel, "Largest variables"))
+    click(panel, "Largest variables")
+    assert re.search("embeddings.*32.0 MiB.*In no variable", page(panel))
+
+
+def test_a_variable_is_deleted_at_the_second_click_on_its_own_button(panel, space):
+    space.update({"a": np.ones(60 << 20, np.uint8), "b": {"<i>": np.ones(40 << 20, np.uint8)}})
+    click(panel, "Largest variables")
+    first, second = (row.children[1] for row in panel._variables._rows[:2])
+    first.click(), second.click()
+    assert (first.description, second.description) == ("Delete", "Really delete?")
+    assert "a" in space and space["b"] and "<i>" not in page(panel).replace("<i style", "")
+    first.click(), first.click()
+    assert "a" not in space and space["b"]
+    assert 55 < float(re.search(r"Deleted a.*Released ([\d.]+) MiB", panel._note.value)[1]) < 90
+    first.click()
+    space["b"] = {"<i>": "another"}
+    first.click()
+    assert "was not deleted" in panel._note.value and space["b"] == {"<i>": "another"}
+
+
+def test_it_shows_each_folds_memory_and_the_verdict(panel, space):
+    kept = space["kept"] = []
+    with pytest.warns(UserWarning, match="mostly in kept"):
+        for _ in sk.folds(range(9), 3, stratify=False):
+            kept.append(np.ones(40 << 20, np.uint8))
+    panel.refresh()
+    assert re.search("fold 0.*fold 1.*fold 2.*RAM grows by.*mostly in kept", page(panel))
+
+
+def test_datasets_of_one_archive_can_be_told_apart(panel, small_zip):
+    kept = [sk.ImageDataset(small_zip, T.Resize(size)) for size in (8, 16)]
+    kept += [sk.ImageDataset(small_zip, size=size) for size in (8, 16)]
+    panel.refresh()
+    names = [row.name for row in panel._shown if "small.zip" in row.name]
+    assert len(set(names)) == len(kept) and "small.zip · Resize(16)" in names
 
 
 def test_it_holds_no_dataset_and_late_or_concurrent_clicks_are_harmless(panel):
@@ -127,7 +162,7 @@ def test_one_panel_is_shown_and_replaces_the_last(notebook, code):
     notebook.run("sk.monitor()")
     before = notebook.run(count)
     kinds = [message["msg_type"] for message in messages(notebook, code)]
-    assert kinds.count("display_data") == 1 and "execute_result" not in kinds
+    assert kinds.count("display_data") == 2 and "execute_result" not in kinds
     assert notebook.run("print(sum('monitor' in t.name for t in threading.enumerate()))") == "1"
     assert int(notebook.run(count)) == int(before)
 

@@ -1,0 +1,75 @@
+"""What finding the cause costs: a scan of five million objects, and timing a loader's stages.
+
+Usage: python -m benchmarks.diagnosis FOLDER_OF_PHOTOGRAPHS
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+import timeit
+from unittest import mock
+
+import numpy as np
+from torchvision import transforms as T
+
+import streamkit as sk
+from benchmarks.workloads import crops, photographs
+from streamkit.memory import variables
+from streamkit.util import stopwatch
+
+NAMESPACES = {
+    "one list": lambda: {"a": np.random.rand(5_000_000).tolist()},
+    "one list of mixed types": lambda: {"a": [(n / 3, str(n), n)[n % 3] for n in range(5_000_000)]},
+    "nested lists": lambda: {"a": np.random.rand(*[13] * 6).tolist()},
+    "a dict": lambda: {"a": {str(n): n / 3 for n in range(2_500_000)}},
+    "records": lambda: {"a": [{"id": str(n), "p": [n / 3, n / 7]} for n in range(1_000_000)]},
+    "small arrays": lambda: {"a": [np.ones(1) for _ in range(5_000_000)]},
+    "2,000 variables": lambda: {f"v{n}": np.random.rand(50, 50).tolist() for n in range(2000)},
+}
+ROUNDS = 30
+
+
+def scans():
+    for name, make in NAMESPACES.items():
+        with mock.patch("streamkit.memory.ipython.namespace", return_value=make()):
+            print(f"Scanning {name}: {timeit.timeit(variables.scan, number=1):.2f} s", flush=True)
+
+
+def timing(name, data):
+    """Passes with and without laps take turns, in one thread, where every lap delays a batch."""
+    loader = sk.Loader(data, 64, True, num_workers=0)
+
+    def one_pass(lap):
+        with mock.patch.object(stopwatch, "lap", lap):
+            start = time.perf_counter()
+            for _ in loader:
+                pass
+            return time.perf_counter() - start
+
+    one_pass(stopwatch.lap)
+    costs = []
+    for turn in range(ROUNDS):
+        order = [stopwatch.lap, id][:: -1 if turn % 2 else 1]
+        seconds = {lap: one_pass(lap) for lap in order}
+        costs.append(seconds[stopwatch.lap] / seconds[id] - 1)
+    error = statistics.stdev(costs) / ROUNDS**0.5
+    print(f"Timing {name}: {statistics.median(costs):+.1%}, standard error {error:.1%}", flush=True)
+
+
+def main():
+    scans()
+    with tempfile.TemporaryDirectory() as folder:
+        sk.configure(home=folder, disk=0)
+        faces = crops(photographs(sys.argv[1]), 1280, (178, 218), f"{folder}/faces.zip")
+        turned = T.Compose([T.RandomRotation(10), T.RandomHorizontalFlip(), T.ToTensor()])
+        timing("decoding", sk.ImageDataset(faces, T.ToTensor(), size=64, cache=False))
+        timing("steps for each sample", sk.ImageDataset(faces, turned, size=64))
+        timing(
+            "cached batches",
+            sk.ImageDataset(faces, T.ToTensor(), size=64).subset([*range(1280)] * 10),
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""The one change that would most shorten the wait for data."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from streamkit.loading.timing import PassTimes
+from streamkit.pipeline.pipeline import Pipeline
+from streamkit.util import files
+from streamkit.util.stopwatch import CACHE, DECODE, READ
+from streamkit.util.units import format_size
+
+# Below this share of the time, a faster loader would hardly be noticed.
+_WORTH_SHORTENING = 0.1
+# The share of all stages' time that a change must save to be worth making.
+_WORTH_CHANGING = 0.15
+# About what fast=True takes off a step that has a kernel.
+_SAVED_BY_KERNELS = 0.6
+
+
+class Advice(NamedTuple):
+    """`brief` is for the panel. `saves` is seconds of the stages' time."""
+
+    brief: str
+    full: str
+    saves: float = 0
+
+
+def explain(times: PassTimes) -> str:
+    if not times.samples:
+        return "Nothing has been loaded yet. Ask again after a pass."
+    total = max(sum(times.stages.values()), 1e-9)
+    lines = [
+        f"{times.samples:,} samples in {times.seconds:.2f} s, "
+        f"{times.waiting:.0%} of it spent waiting for data.",
+        "Time by stage, over all workers:",
+    ]
+    for stage, seconds in sorted(times.stages.items(), key=lambda item: -item[1]):
+        each = 1e3 * seconds / times.samples
+        lines.append(f"  {seconds / total:4.0%} {each:9.3f} ms a sample   {_named(stage, times)}")
+    return "\n".join([*lines, f"What would help most: {advise(times).full}"])
+
+
+def advise(times: PassTimes) -> Advice:
+    if times.waiting < _WORTH_SHORTENING:
+        return Advice("the model is the limit", "nothing here, because the model is the limit.")
+    changes = list(_changes(times, times.pipeline)) if times.pipeline is not None else []
+    best = max(changes, key=lambda change: change.saves, default=None)
+    if best is not None and best.saves >= _WORTH_CHANGING * sum(times.stages.values()):
+        return best
+    slowest = max(times.stages, key=times.stages.__getitem__)
+    if (
+        times.pipeline is not None
+        and slowest in _on_a_miss(times.pipeline)
+        and _fits(times.pipeline)
+    ):
+        full = "nothing yet. This pass was filling the cache, so later ones will be faster."
+        return Advice("filling the cache", full)
+    name = _named(slowest, times)
+    return Advice(f"most time in {name}", f"no setting here. Most time goes on {name}.")
+
+
+def _changes(times: PassTimes, pipeline: Pipeline) -> Iterator[Advice]:
+    plan, missed = pipeline.plan, times.spent_on(*_on_a_miss(pipeline))
+    if _is_far_away(pipeline) and times.spent_on(READ) > missed / 2:
+        full = "a local copy. Reading waits for the network: fetch the data with sk.download."
+        yield Advice("make a local copy", full, missed)
+    elif pipeline.stage.cache is None:
+        yield Advice("cache it", _how_to_cache(pipeline), missed)
+    elif not _fits(pipeline):
+        needed = format_size(round(pipeline.decoded_size() or 0))
+        full = (
+            f"a larger budget. {pipeline.cached_share():.0%} of the samples are in RAM, and all "
+            f"would take about {needed}: see sk.configure(memory=...)."
+        )
+        yield Advice("raise the budget", full, missed + times.spent_on(CACHE))
+    if not plan.options.fast and (names := [one.name for one in plan.middle if one.has_kernel]):
+        full = f"fast=True on the dataset, which has faster kernels for {', '.join(names)}."
+        yield Advice("try fast=True", full, _SAVED_BY_KERNELS * times.spent_on(*names))
+    if unknown := [step.name for step in plan.middle if step.random is None]:
+        name = max(unknown, key=times.spent_on)
+        where = "prepare=" if pipeline.records.owns_values else "the wrapped dataset"
+        full = f"{where}. If {name} is not random, move it there, and its result is cached."
+        yield Advice(f"move {name} to {where}", full, times.spent_on(name))
+
+
+def _on_a_miss(pipeline: Pipeline) -> list[str]:
+    """The stages that a cached sample skips."""
+    steps = *pipeline.origin.prepare.steps, *pipeline.plan.head
+    return [READ, DECODE, *(step.name for step in steps)]
+
+
+def _fits(pipeline: Pipeline) -> bool:
+    """Whether all samples are in RAM, or there is still room for those that are not."""
+    if (cache := pipeline.stage.cache) is None:
+        return False
+    missing = (1 - pipeline.cached_share()) * len(pipeline)
+    return missing == 0 or 0 < missing * cache.mean_entry_size() <= cache.room()
+
+
+def _is_far_away(pipeline: Pipeline) -> bool:
+    records = pipeline.records
+    places = (column.files.location for column in records.file_columns.values())
+    return records.is_remote or any(map(files.is_network, places))
+
+
+def _how_to_cache(pipeline: Pipeline) -> str:
+    if pipeline.records.owns_values or pipeline.plan.steps:
+        return "the cache. Leave out cache=False."
+    return "a cache. Wrap the dataset in sk.CachedDataset, and give the random steps to that."
+
+
+def _named(stage: str, times: PassTimes) -> str:
+    """Of somebody else's dataset, reading is all that it does."""
+    is_foreign = times.pipeline is not None and not times.pipeline.records.owns_values
+    if stage == READ and is_foreign and times.pipeline is not None:
+        return f"{READ} ({times.pipeline.records.explain()})"
+    return stage

@@ -1,0 +1,34 @@
+"""Where a pass's time went."""
+
+import collections
+from dataclasses import dataclass, field
+
+from streamkit.pipeline.pipeline import Pipeline
+from streamkit.util import stopwatch
+
+
+@dataclass
+class PassTimes:
+    """`stages` adds up all workers' seconds. `pipeline` is None for an ``IterableDataset``."""
+
+    pipeline: Pipeline | None
+    samples: int = 0
+    seconds: float = 0
+    waited: float = 0
+    stages: collections.defaultdict[str, float] = field(
+        default_factory=lambda: collections.defaultdict(float)
+    )
+
+    @property
+    def waiting(self) -> float:
+        return self.waited / max(self.seconds, 1e-9)
+
+    def add(self, samples: int, seconds: float, waited: float, laps: stopwatch.Laps) -> None:
+        self.samples += samples
+        self.seconds += seconds
+        self.waited += waited
+        for stage, spent in laps.items():
+            self.stages[stage] += spent
+
+    def spent_on(self, *stages: str) -> float:
+        return sum(self.stages.get(stage, 0) for stage in set(stages))

@@ -1,0 +1,83 @@
+"""Noticing that memory rises from fold to fold, and saying why."""
+
+import itertools
+from typing import NamedTuple
+
+from streamkit.memory import gpu, registry, system
+from streamkit.memory.ledger import CACHE, ledger
+from streamkit.memory.release import bytes_outside_caches
+from streamkit.memory.variables import Scan, Size
+from streamkit.util.units import format_size
+
+# A smaller rise than this may be the allocator's, or a library's that is warming up.
+_LEAST_RISE = 16 << 20
+
+
+class _Reading(NamedTuple):
+    used: Size
+    scan: Scan
+
+
+class FoldWatch:
+    """Is shown the memory after each fold's release. The panel reads `registry.folds`."""
+
+    def __init__(self) -> None:
+        self._readings: list[_Reading] = []
+        self._has_warned = False
+        registry.folds.clear()
+
+    def look(self, index: int, folds_left: int, scan: Scan) -> str:
+        """The verdict, the first time that there is one. Otherwise ""."""
+        used = Size(bytes_outside_caches(), sum(one.allocated for one in gpu.gpus()))
+        self._readings = [*self._readings[-2:], _Reading(used, scan)]
+        verdict = " ".join(filter(None, (self._judge(place, folds_left) for place in Size._fields)))
+        registry.folds.append(registry.FoldMemory(index, *used, verdict))
+        is_news = bool(verdict) and not self._has_warned
+        self._has_warned |= is_news
+        return verdict if is_news else ""
+
+    def _judge(self, place: str, folds_left: int) -> str:
+        levels = [getattr(reading.used, place) for reading in self._readings]
+        rises = [after - before for before, after in itertools.pairwise(levels)]
+        if not rises or min(rises) < _LEAST_RISE:
+            return ""
+        rise, room = sum(rises) // len(rises), _room(place)
+        cause = self._cause(place, sum(rises))
+        fits = rise * folds_left <= room
+        # A single rise may be a warm-up. It is told only if the next fold might be too late.
+        if len(rises) == 1 and (fits or not cause):
+            return ""
+        where = "RAM" if place == "ram" else "GPU memory"
+        cause = cause or "which no variable accounts for"
+        outlook = _outlook(folds_left, rise, room)
+        return f"{where} grows by {format_size(rise)} a fold, {cause}: {outlook}."
+
+    def _cause(self, place: str, rise: int) -> str:
+        """The deepest path that has gained about as much as any, if that is much of the rise."""
+        first, last = self._readings[0].scan, self._readings[-1].scan
+        gains = {
+            name: getattr(size, place) - getattr(first.sizes.get(name, Size()), place)
+            for name, size in last.sizes.items()
+        }
+        most = max(gains.values(), default=0)
+        if most < rise / 4:
+            return ""
+        name = max((name for name, gain in gains.items() if gain >= 0.9 * most), key=len)
+        advice = next((one.advice for one in last.holders if one.name == name), "")
+        return f"{'mostly' if most > rise / 2 else 'partly'} in {name}" + (
+            advice and f" ({advice})"
+        )
+
+
+def _room(place: str) -> int:
+    if place == "ram":
+        return system.ram().available + ledger().total(CACHE)  # caches give way
+    return min(((one.total or 0) - one.allocated for one in gpu.gpus() if one.allocated), default=0)
+
+
+def _outlook(folds_left: int, rise: int, room: int) -> str:
+    free = f"the {format_size(room)} that is free"
+    if not folds_left:
+        return f"no folds remain, and {room // rise:,} more would fit in {free}"
+    remaining = f"the remaining {folds_left} folds" if folds_left > 1 else "the remaining fold"
+    return f"{remaining} will {'fit' if rise * folds_left <= room else 'not fit'} in {free}"

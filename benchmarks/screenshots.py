@@ -12,7 +12,7 @@ from tests.widgets.browser import notebook_page, run_all
 
 CELLS = [
     """
-import time, streamkit as sk
+import time, torch, streamkit as sk
 from torchvision import transforms as T
 sk.configure(memory="4GiB", progress=False)
 augment = T.Compose([T.Resize(1024), T.RandomCrop(224), T.RandomHorizontalFlip(), T.ToTensor()])
@@ -20,7 +20,9 @@ data = sk.ImageDataset("flowers.zip", augment)
 sk.monitor()
 """,
     """
+history = {"val": []}
 for fold in sk.folds(data, k=5):
+    history["val"].append(torch.ones(116, 2**18))  # a leak
     for epoch in range(3):
         for images, labels in sk.Loader(fold.train, batch_size=32, shuffle=True):
             time.sleep(0.15)  # in place of a training step
@@ -38,5 +40,7 @@ for theme in ("Light", "Dark"):
             page.get_by_role("button", name="Release cache").click()
             page.mouse.move(0, 0)
             page.get_by_text("finished 3").wait_for()
+            page.get_by_role("button", name="Largest variables").click()
+            page.mouse.move(0, 0)
             page.wait_for_timeout(2000)
             page.locator(".sk-panel").screenshot(path=f"{sys.argv[2]}/panel-{theme.lower()}.png")

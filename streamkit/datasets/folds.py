@@ -192,18 +192,22 @@ def _strata(dataset: BaseDataset, stratify: PerSample | bool | None, k: int) -> 
         return None
     targets = dataset.targets
     if isinstance(stratify, str) and stratify == "auto":
+        are_classes = targets.ndim == 1 and targets.dtype.kind == "i"
         records = dataset.__streamkit_pipeline__().records
-        if isinstance(records, ForeignRecords) and (targets == -1).all():
-            warnings.warn(
-                f"The folds cannot be stratified: no labels were found in {records.name}. Pass "
-                "them as stratify=labels, or pass stratify=False.",
-                stacklevel=3,
-            )
-        return _codes(targets) if targets.ndim == 1 and targets.dtype.kind == "i" else None
+        if isinstance(records, ForeignRecords) and not (are_classes and (targets != -1).any()):
+            _warn_of_no_strata(records.name, has_labels=not are_classes)
+        return _codes(targets) if are_classes else None
     if stratify is True and (targets == -1).all():
         raise LabelError("stratify=True needs labels, and this dataset has none. Pass an array.")
     values = targets if stratify is True else _values(dataset, stratify, "stratify")
     return splits.strata_of(values, k)
+
+
+def _warn_of_no_strata(name: str, has_labels: bool) -> None:
+    why = f"no labels were found in {name}. Pass them as stratify=labels"
+    if has_labels:
+        why = f"the labels of {name} are not integers. Pass stratify=True to balance them"
+    warnings.warn(f"The folds cannot be stratified: {why}, or pass stratify=False.", stacklevel=4)
 
 
 def _given(values: np.ndarray, groups: np.ndarray | None) -> np.ndarray:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from PIL import Image
 from torchvision.transforms.v2 import PILToTensor
 
-from streamkit.datasets.base import BaseDataset, cache_policy, has_own_getitem
-from streamkit.datasets.listing import Listing, Pair
+from streamkit.datasets.base import BaseDataset, cache_policy
+from streamkit.datasets.listing import Samples
 from streamkit.decode.image import Colour, ImageOptions
 from streamkit.pipeline.cached_stage import Origin
 from streamkit.pipeline.labels import ArrayTargets, Labels
@@ -112,30 +112,8 @@ class ImageDataset(BaseDataset):
             self._pipeline.with_labels(dataclasses.replace(self._labels, transform=transform))
         )
 
-    @property
-    def samples(self) -> Sequence[Pair]:
-        """``(path, label)`` for each image, as on ``ImageFolder``. ``imgs`` is the same.
-
-        Assigning some of the pairs keeps only those. Example: ``path, label = data.samples[0]``.
-        """
-        return vars(self).get("samples", Listing(self._pipeline))
-
-    @samples.setter
-    def samples(self, pairs: Sequence[Pair]) -> None:
-        is_built = hasattr(self, "_pipeline")
-        if is_built and (positions := Listing(self._pipeline).positions_of(pairs)) is not None:
-            vars(self).pop("samples", None)
-            self._adopt(self._pipeline.take(positions))
-        elif not is_built or has_own_getitem(self):  # a subclass's own list, for its own use
-            vars(self)["samples"] = pairs
-        else:
-            raise AttributeError(
-                "samples can be set only to pairs that it already holds. For other labels, pass "
-                "labels= or target_transform=; for other files, make another dataset. "
-                "data.subset(indices) picks samples."
-            )
-
-    imgs = samples
+    samples = Samples()
+    imgs = Samples()
 
     @property
     def root(self) -> str:

@@ -1,11 +1,13 @@
 """A dataset's files and labels, as torchvision's ``ImageFolder`` lists them."""
 
 import operator
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
 
+from streamkit.datasets.base import BaseDataset, has_own_getitem
 from streamkit.pipeline.pipeline import Pipeline
 
 Pair = tuple[str, Any]
@@ -36,6 +38,12 @@ class Listing(Sequence[Pair]):
     def __eq__(self, other: object) -> bool:
         return list(self) == list(other) if isinstance(other, Sequence) else NotImplemented
 
+    def __add__(self, other: Iterable[Pair]) -> list[Pair]:
+        return [*self, *other]
+
+    def __radd__(self, other: Iterable[Pair]) -> list[Pair]:
+        return [*other, *self]
+
     def __repr__(self) -> str:
         return (
             repr(self[:]) if len(self) <= 4 else f"{repr(self[:3])[:-1]}, ... {len(self):,} in all]"
@@ -44,6 +52,7 @@ class Listing(Sequence[Pair]):
     def positions_of(self, pairs: Any) -> np.ndarray | None:
         """Where `pairs` are in it. None unless each is one of ours, with the label it has."""
         position_of = {path: position for position, (path, _) in enumerate(self)}
+        position_of |= {key: position for position, key in enumerate(self._pipeline.catalog().keys)}
         try:
             listed = [(position_of[str(path)], label) for path, label in pairs]
         except (KeyError, TypeError, ValueError):
@@ -55,3 +64,44 @@ class Listing(Sequence[Pair]):
     def _pair(self, row: int) -> Pair:
         records = self._pipeline.records
         return records.describe(row), records.catalog.targets[row].tolist()
+
+
+class Samples:
+    """``(path, label)`` for each image, as on ``ImageFolder``.
+
+    Assigning some of the pairs keeps only those. Example: ``path, label = data.samples[0]``.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._owner, self._name = owner, name
+
+    def __get__(self, dataset: BaseDataset | None, owner: type) -> Any:
+        if dataset is None:
+            return self
+        own = vars(dataset)
+        return own[self._name] if self._name in own else Listing(dataset.__streamkit_pipeline__())
+
+    def __set__(self, dataset: BaseDataset, pairs: Any) -> None:
+        is_subclass = type(dataset) is not self._owner
+        if is_subclass and not ("_pipeline" in vars(dataset) and _lists_files(pairs)):
+            vars(dataset)[self._name] = pairs  # something else, which happens to have this name
+        elif (kept := Listing(dataset.__streamkit_pipeline__()).positions_of(pairs)) is not None:
+            vars(dataset).pop(self._name, None)
+            vars(dataset).update(vars(dataset.subset(kept)))
+        elif has_own_getitem(dataset):
+            vars(dataset)[self._name] = pairs
+        else:
+            raise AttributeError(
+                f"{self._name} can be set only to pairs that it already holds. For other labels, "
+                "pass labels= or target_transform=; for other files, make another dataset. "
+                "data.subset(indices) picks samples."
+            )
+
+
+def _lists_files(value: object) -> bool:
+    first = value[0] if isinstance(value, Sequence) and value else None
+    return (
+        isinstance(first, tuple | list)
+        and len(first) == 2
+        and isinstance(first[0], str | os.PathLike)
+    )

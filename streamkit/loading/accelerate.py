@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from streamkit.sampling.ranks import Shard
 from streamkit.sampling.schedule import Schedule
 from streamkit.sampling.views import OwnBatches, OwnIndices
@@ -20,6 +22,7 @@ class Preparation:
     """Where one loader stands with Accelerate."""
 
     def __init__(self) -> None:
+        self.device: torch.device | None = None  # where Accelerate wants the batches
         self._is_prepared = False
         self._awaits: bool | None = None  # None until there is a reason to find out
 
@@ -47,12 +50,15 @@ class Preparation:
             return self._is_prepared
         self._awaits = False
         state = library.PartialState()
-        is_plain = state.num_processes == 1 and state.device.type == "cpu"
-        accelerators: list[Any] = [] if is_plain else live_instances([library.Accelerator])
-        if any(map(_deals_its_own_way, accelerators)):
+        accelerators: list[Any] = live_instances([library.Accelerator])
+        is_dealt_by_it = state.num_processes > 1 and schedule.follows_a_batch_sampler
+        if is_dealt_by_it or any(map(_deals_its_own_way, accelerators)):
             return False
-        if loader.device is None and any(one.device_placement for one in accelerators):
-            loader.device = state.device
+        if state.device.type != "cpu" and any(one.device_placement for one in accelerators):
+            self.device = state.device
+        vars(loader).setdefault("device", self.device)
+        stateful = (getattr(one, "use_stateful_dataloader", False) for one in accelerators)
+        loader.use_stateful_dataloader = any(stateful)  # so that ``save_state`` keeps our place
         if any(not one.even_batches for one in accelerators):
             schedule.allow_uneven_steps()
         schedule.divide_as_accelerate_does()

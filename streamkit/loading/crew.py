@@ -7,6 +7,9 @@ from streamkit.loading.pool import WaitingWorkers, start_workers
 from streamkit.loading.prefetch import Prefetcher
 from streamkit.loading.workers import Maker, Worker, kill_all
 
+# A worker that needs more seconds than this to finish its batch is ended instead of kept.
+_PATIENCE = 2
+
 
 class Crew:
     def __init__(self, options: LoadOptions, waiting: WaitingWorkers) -> None:
@@ -30,7 +33,7 @@ class Crew:
         """Have the workers wait for another pass, once they have finished what they are making."""
         if self.prefetcher and self.workers:
             self.prefetcher.stop()
-            if self.prefetcher.join():
+            if self.prefetcher.join(_PATIENCE):
                 self._waiting.keep(self.workers, serving, seconds)
                 self.workers = []
 

@@ -54,7 +54,7 @@ class Engine:
         self._trusts_the_cache = True
         self._may_be_quick = True
         self._quick: QuickBatches | None = None
-        self._taken = 0
+        self._taken = plan.delivered
         self._started = False
         self._busy = threading.Lock()
         self._owner = os.getpid()

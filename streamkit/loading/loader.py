@@ -21,7 +21,7 @@ from streamkit.loading.facts import DatasetFacts
 from streamkit.loading.identity import WorkerInit
 from streamkit.loading.lightning import rebuildable
 from streamkit.loading.options import LoadOptions
-from streamkit.loading.passes import Passes
+from streamkit.loading.passes import Batches, Passes, PassIterator
 from streamkit.loading.stream import StreamEngine, StreamMaker
 from streamkit.loading.workers import context_for
 from streamkit.memory import system
@@ -138,7 +138,7 @@ class Loader(DataLoader[Any]):
         self.drop_last = drop_last
         self.collate_fn = collate_fn or (default_convert if self._is_unbatched else stack)
         self.num_workers = self._count_workers(num_workers)
-        self.device = None if device is None else usable(device)
+        self._device = None if device is None else usable(device)
         self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
         self.persistent_workers = persistent_workers
         self.prefetch_factor = (
@@ -224,7 +224,9 @@ class Loader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # Nothing happens until a batch is asked for: Lightning makes iterators that it drops.
         self._accelerate.begin_pass()
-        return self._over_stream() if self._is_stream else self._over_indices()
+        if self._is_stream:
+            return PassIterator(self, self._over_stream(), None)
+        return PassIterator(self, self._over_indices(), self._after_a_bad_batch)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, counted from 0. Example: ``loader.set_epoch(3)``."""
@@ -273,8 +275,8 @@ class Loader(DataLoader[Any]):
     def __repr__(self) -> str:
         return f"<Loader of {self.dataset!r}: batch_size={self.batch_size}>"
 
-    def _over_indices(self) -> Iterator[Any]:
-        plan: EpochPlan | None = self._schedule.begin()
+    def _over_indices(self, plan: EpochPlan | None = None) -> Batches:
+        plan = self._schedule.begin() if plan is None else plan
         while plan is not None:
             pipeline = pipeline_of(self.dataset, plan.keys)
             maker = BatchMaker(self.dataset, pipeline, self._collate(), self._schedule.keeps_step)
@@ -283,7 +285,13 @@ class Loader(DataLoader[Any]):
             self._report_skips(pipeline)
             plan = self._schedule.go_on()
 
-    def _over_stream(self) -> Iterator[Any]:
+    def _after_a_bad_batch(self) -> Batches:
+        plan = self._schedule.latest
+        if plan is not None and plan.delivered < len(plan):
+            plan.delivered += 1
+            yield from self._over_indices(plan)
+
+    def _over_stream(self) -> Batches:
         maker = StreamMaker(self.dataset, self.batch_size or 1, self.drop_last, self._collate())
         engine = functools.partial(StreamEngine, maker, self._schedule.begin().worker_seed)
         length = len(self) if self._progress and isinstance(self.dataset, Sized) else None
@@ -302,7 +310,7 @@ class Loader(DataLoader[Any]):
             persistent=self.persistent_workers,
             prefetch_factor=self.prefetch_factor or _USUAL_PREFETCH,
             timeout=self.timeout or None,
-            mover=mover_for(self.device, self.pin_memory),
+            mover=mover_for(self._device or self._accelerate.device, self.pin_memory),
             progress=self._progress,
         )
 

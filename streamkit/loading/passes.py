@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sized
 from typing import Any, Protocol
 
 from streamkit.cache import disk
@@ -18,6 +18,8 @@ from streamkit.memory import registry
 from streamkit.memory.ledger import ledger
 from streamkit.pipeline.pipeline import Pipeline
 from streamkit.util import progress, stopwatch
+
+Batches = Generator[Any, None, None]
 
 # The seconds between two verdicts for the panel.
 _ADVISING = 1.0
@@ -35,6 +37,36 @@ class BatchSource(Protocol):
         """The pass has ended without a fault, so its workers may wait for the next."""
 
     def close(self) -> None: ...
+
+
+class PassIterator:
+    """As with torch's, asking again after an exception gives the batch after the bad one."""
+
+    def __init__(
+        self, loader: Sized, batches: Batches, go_on: Callable[[], Batches] | None
+    ) -> None:
+        self._loader = loader
+        self._batches = batches
+        self._go_on = go_on
+        self._has_failed = False
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> "PassIterator":
+        return self
+
+    def __next__(self) -> Any:
+        if self._has_failed and self._go_on is not None:
+            self._batches, self._has_failed = self._go_on(), False
+        try:
+            return next(self._batches)
+        except Exception as error:
+            self._has_failed = not isinstance(error, StopIteration)
+            raise
+
+    def close(self) -> None:
+        self._batches.close()
 
 
 class Passes:

@@ -97,12 +97,12 @@ class Prefetcher:
             lane.stopping.set()
             lane.inbox.put(None)
 
-    def join(self) -> bool:
+    def join(self, seconds: float = 10) -> bool:
         """Says whether all threads have ended. One on a dead mount must not hang the notebook."""
         threads = [lane.thread for lane in self._lanes]
         for thread in threads:
             if thread is not threading.current_thread():
-                thread.join(10)
+                thread.join(seconds)
         return not any(thread.is_alive() for thread in threads)
 
 

@@ -85,6 +85,8 @@ def give_back(before: Size) -> Size:
     """Return to the system what nothing refers to. Says how much less is in use than `before`."""
     gc.collect()
     gpu.empty_caches()
+    if pool := getattr(sys.modules.get("pyarrow"), "default_memory_pool", None):
+        pool().release_unused()  # pandas keeps its text there
     trim_heap()
     freed = Size(*(max(0, then - now) for then, now in zip(before, in_use(), strict=True)))
     registry.mark("release", format_size(sum(freed)))

@@ -112,11 +112,11 @@ def _joined(parts: Sequence[_Found | None]) -> _Found | None:
 
 
 def _in_column(dataset: Any) -> _Found | None:
-    """Of a Hugging Face dataset: its one ``ClassLabel`` column, or the one with the usual name."""
+    """Of a Hugging Face dataset: the column with the usual name, or its one ``ClassLabel``."""
     features = dataset.features
     classed = [name for name in features if class_in("datasets", features[name]) == "ClassLabel"]
     usual = [name for name in _USUAL_COLUMNS if "int" in getattr(features.get(name), "dtype", "")]
-    if not (columns := classed if len(classed) == 1 else usual):
+    if not (columns := usual or (classed if len(classed) == 1 else [])):
         return None
     # Without its format, which may be a transform that decodes every image.
     values = dataset.with_format(None).select_columns(columns[0])[:][columns[0]]
@@ -155,6 +155,8 @@ def _small_fields(sample: object) -> dict[object, object]:
 
 def _are_equal(given: Any, stated: Any) -> bool:
     with contextlib.suppress(*_NOT_LABELS):
+        if isinstance(stated, int) and np.size(given) > 1:  # one-hot, perhaps smoothed
+            return bool(np.argmax(given) == stated and np.isclose(np.sum(given), 1))
         return np.size(given) == np.size(stated) and np.allclose(np.ravel(given), np.ravel(stated))
     return False
 

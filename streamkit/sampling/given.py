@@ -10,6 +10,8 @@ from torch.utils.data import DistributedSampler
 
 # A sampler may never end, so it is read about this many samples at a time.
 _MOST_AT_ONCE = 1 << 20
+# Or whole, if its length is at most this many times the dataset's.
+_MOST_CYCLES = 16
 
 
 class Drawn(NamedTuple):
@@ -33,6 +35,7 @@ class GivenOrder:
             inner, DistributedSampler
         )
         self._epoch = 0
+        self._counters = _counters_of(self._follower)
         self._unread: Iterator[Any] | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -53,14 +56,19 @@ class GivenOrder:
 
     def restart(self, epoch: int) -> None:
         self._unread = None
-        if hasattr(self._follower, "set_epoch"):
+        # One that keeps its epoch under another name has been set by the user if it has changed.
+        is_set = (
+            not hasattr(self._follower, "epoch") and _counters_of(self._follower) != self._counters
+        )
+        if hasattr(self._follower, "set_epoch") and not is_set:
             self._follower.set_epoch(epoch)
 
-    def draw(self, multiple: int) -> Drawn:
+    def draw(self, multiple: int, dataset_length: int) -> Drawn:
         """The next pass, or the next stretch of a very long one: a `multiple` of samples."""
         # In a generator, since some samplers start again whenever their iterator meets ``iter``.
         items = (item for item in self._sampler) if self._unread is None else self._unread
         stated = len(self._sampler) if isinstance(self._sampler, Sized) else 0
+        stated = min(stated, _MOST_CYCLES * dataset_length)  # an endless one may claim any length
         sizes: list[int] = []
         if self.batched:
             samples = _flattened(items, sizes, stated)
@@ -71,6 +79,7 @@ class GivenOrder:
         following = list(itertools.islice(items, 1))
         self._unread = itertools.chain(following, items) if following else None
         self._epoch = getattr(self._follower, "epoch", 0)
+        self._counters = _counters_of(self._follower)
         return Drawn(order, np.cumsum([0, *sizes]) if self.batched else None, keys)
 
     def _numbered(self, samples: Iterator[Any]) -> tuple[np.ndarray, list[object] | None]:
@@ -91,6 +100,11 @@ def _flattened(batches: Iterator[Iterable[object]], sizes: list[int], stated: in
         yield from batch
         if total >= _MOST_AT_ONCE and len(sizes) >= stated:
             return
+
+
+def _counters_of(sampler: object) -> dict[str, int]:
+    attributes = getattr(sampler, "__dict__", {})
+    return {name: value for name, value in attributes.items() if isinstance(value, int)}
 
 
 def _is_position(value: Any) -> bool:

@@ -208,9 +208,13 @@ class Schedule:
         return plan
 
     @property
+    def follows_a_batch_sampler(self) -> bool:
+        return self._given is not None and self._given.batched
+
+    @property
     def _has_one_batch_size(self) -> bool:
-        is_given = self._given is not None and self._given.batched
-        return self._max_length is None and self._order.name != "bucketed" and not is_given
+        by_length = self._max_length is not None or self._order.name == "bucketed"
+        return not (by_length or self.follows_a_batch_sampler)
 
     def _filled(
         self, order: np.ndarray, bounds: np.ndarray | None, shard: ranks.Shard
@@ -223,7 +227,7 @@ class Schedule:
 
     def _draw(self, shard: ranks.Shard) -> Drawn:
         assert self._given is not None
-        drawn = self._given.draw((self._size or 1) * shard.shards)
+        drawn = self._given.draw((self._size or 1) * shard.shards, self._count)
         return ranks.gather(drawn)[0] if shard.agrees else drawn
 
     def _batches(self, epoch: int) -> Drawn:

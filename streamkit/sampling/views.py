@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from streamkit.sampling.plan import EpochPlan
 from streamkit.sampling.schedule import Schedule
@@ -32,8 +32,12 @@ class OwnBatches:
     """A loader's ``batch_sampler``.
 
     To predict, Lightning makes another from the first three arguments. That one leaves out and
-    repeats nothing.
+    repeats nothing. Given a sampler of Lightning's own, it is torch's ``BatchSampler``.
     """
+
+    def __new__(cls, sampler: Any = None, *more: Any, **named: Any) -> Any:
+        is_ours = sampler is None or isinstance(sampler, OwnIndices)
+        return super().__new__(cls) if is_ours else BatchSampler(sampler, *more, **named)
 
     def __init__(
         self, sampler: OwnIndices, batch_size: int | None, drop_last: bool, as_it_is: bool = False

@@ -42,8 +42,9 @@ class Outputs:
     def close(self, last_words: str) -> None:
         while self._shown:
             live, behind = self._shown.pop()
-            live.update({"text/html": last_words}, raw=True)
-            behind.update({"text/html": ""}, raw=True)
+            # Notebook 6 removes a widget's output along with the widget.
+            live.update({"text/html": "<span></span>"}, raw=True)
+            behind.update({"text/html": last_words}, raw=True)
 
     def _wrapped(self, html: str) -> dict[str, str]:
         lost = ", ".join(

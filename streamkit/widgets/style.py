@@ -11,7 +11,8 @@ STYLE = """<style>
   --sk-line: #8b93a140; --sk-soft: #8b93a117; color: var(--sk-text);
   background: var(--colab-primary-surface-color, var(--jp-layout-color0, #fff));
   border: 1px solid var(--sk-line); border-radius: 12px; padding: 12px 16px; max-width: 760px;
-  box-sizing: border-box; overflow: hidden; container-type: inline-size; width: 100%; }
+  box-sizing: border-box; overflow: hidden; container-type: inline-size; width: 100%;
+  min-width: 310px; }
 .sk-panel .widget-html, .sk-panel .widget-html-content { margin: 0; min-width: 0;
   color: var(--sk-text); font: 13px/1.45 system-ui, -apple-system, "Segoe UI", Roboto, sans-serif;
   font-variant-numeric: tabular-nums; }

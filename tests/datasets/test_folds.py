@@ -21,7 +21,7 @@ def data(tmp_path):
 @pytest.fixture(autouse=True)
 def no_release(monkeypatch):
     # Each release collects garbage, which is slow and has tests of its own.
-    monkeypatch.setattr("streamkit.datasets.folds.release", lambda **_: None)
+    monkeypatch.setattr("streamkit.memory.release.give_back", lambda before: (0, 0))
 
 
 def patient(key):
@@ -122,6 +122,8 @@ def test_any_dataset_is_split_by_its_labels(kind):
 def test_folds_that_cannot_be_stratified_say_so():
     with pytest.warns(UserWarning, match="cannot be stratified.*Made.*stratify="):
         sk.folds(Made(10, int))
+    with pytest.warns(UserWarning, match="not integers. Pass stratify=True"):
+        sk.folds(labelled([0.0, 1.0] * 5))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         sk.folds(Made(10, int), stratify=False), sk.folds(Made(10, int), stratify=[0, 1] * 5)

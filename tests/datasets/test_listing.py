@@ -26,6 +26,12 @@ def test_assigning_some_of_the_pairs_keeps_only_those(folder, name):
     assert next(iter(sk.Loader(data, 9)))[1].tolist() == data.targets.tolist() == [2, 0, 0]
 
 
+def test_pairs_may_be_given_by_key(folder):
+    data = sk.ImageDataset(folder)
+    data.samples = list(zip(data.keys, data.targets, strict=True))[:4]
+    assert len(data) == 4 and data.samples + [] == ImageFolder(folder).samples[:4]
+
+
 def test_no_other_change_passes_in_silence(folder):
     data = sk.ImageDataset(folder)
     for pairs in ([(path, 0) for path, _ in data.samples], [("other.png", 0)], None):
@@ -44,6 +50,6 @@ def test_a_subclass_may_have_attributes_of_these_names(folder):
         def __init__(self):
             self.samples = ["notes"]
             super().__init__(folder)
-            self.root = "my own"
+            self.root, self.imgs = "my own", []
 
     assert (Mine().samples, Mine().root, len(Mine())) == (["notes"], "my own", 9)

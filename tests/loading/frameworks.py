@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
 import streamkit as sk
 
@@ -128,6 +128,10 @@ def sampled(kind):
     return lambda _: kind(NUMBERS, batch_size=4, sampler=SequentialSampler(NUMBERS), num_workers=0)
 
 
+def batched(kind):
+    return lambda _: kind(NUMBERS, batch_sampler=BatchSampler(NUMBERS, 4, False), num_workers=0)
+
+
 def on_two_ranks(folder):
     seen = {}
     for name, kind in LOADERS.items():
@@ -141,6 +145,7 @@ def on_two_ranks(folder):
     for name, kind in LOADERS.items():
         seen[f"accelerate {name}"] = accelerate_run(plain(kind))
         seen[f"accelerate sampler {name}"] = accelerate_run(sampled(kind))
+        seen[f"accelerate batches {name}"] = accelerate_run(batched(kind))
         seen[f"accelerate split {name}"] = accelerate_run(plain(kind), split_batches=True)
     for name, kind in LOADERS.items():
         seen[f"trainer {name}"] = trainer_run(kind, folder / f"trainer {name}")

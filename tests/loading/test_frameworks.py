@@ -84,6 +84,27 @@ def test_accelerate_does_what_it_does_with_a_dataloader(make):
     assert accelerate_run(make(sk.Loader)) == accelerate_run(make(DataLoader))
 
 
+def test_lightning_overfits_a_few_batches(tmp_path):
+    def run(kind):
+        return lightning_run(plain(kind), tmp_path, overfit_batches=2)
+
+    assert run(sk.Loader) == run(DataLoader)
+
+
+def test_accelerate_saves_the_place_of_a_stateful_loader(tmp_path):
+    def prepared():
+        config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+        accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+        return accelerator, accelerator.prepare(sk.Loader(NUMBERS, 4, True))
+
+    accelerator, loader = prepared()
+    next(batches := iter(loader))
+    accelerator.save_state(tmp_path)
+    accelerator, loader = prepared()
+    accelerator.load_state(tmp_path)
+    torch.testing.assert_close(list(loader), list(batches))
+
+
 def test_a_prepared_loader_is_still_ours():
     accelerator, loader = accelerate.Accelerator(cpu=True), sk.Loader(NUMBERS, 4, True)
     assert accelerator.prepare(loader) is loader and isinstance(loader, sk.Loader)
@@ -114,7 +135,7 @@ def test_all_three_on_two_ranks(tmp_path):
     for seen in ranks:
         assert seen["lightning sampler ours"] == seen["lightning sampler torch"]
         assert seen["reloaded"]["0"] != seen["reloaded"]["1"] == seen["resumed"]["1"]
-        for run in ("accelerate", "accelerate sampler", "accelerate split"):
+        for run in ("accelerate", "accelerate sampler", "accelerate split", "accelerate batches"):
             assert seen[f"{run} ours"] == seen[f"{run} torch"], run
         assert seen["accelerate ours"]["trained"] == NUMBERS
         ours, theirs = seen["trainer ours"], seen["trainer torch"]

@@ -248,3 +248,47 @@ def test_a_script_without_a_guard_is_told_so(tmp_path):
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
     assert 'if __name__ == "__main__"' in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_pass_goes_on_after_a_bad_batch(workers):
+    def outcomes(kind):
+        batches, found = iter(kind(Made(9, lambda i: 6 // (i % 5 - 3)), 2, num_workers=workers)), []
+        for _ in range(len(batches)):
+            try:
+                found.append(next(batches).tolist())
+            except ZeroDivisionError:
+                found.append(None)
+        return found, next(batches, "end")
+
+    assert outcomes(sk.Loader) == outcomes(DataLoader)
+
+
+class Rotating:
+    """It keeps its epoch under a name of its own, never ends, and claims a vast length."""
+
+    turn = 0
+
+    def set_epoch(self, epoch):
+        self.turn = epoch
+
+    def __len__(self):
+        return 2**40
+
+    def __iter__(self):
+        return itertools.cycle([self.turn])
+
+
+def test_a_samplers_epoch_is_the_users_if_they_set_it(monkeypatch):
+    monkeypatch.setattr("streamkit.sampling.given._MOST_AT_ONCE", 1000)
+    loader = sk.Loader(NUMBERS, sampler=Rotating(), num_workers=0)
+    assert [next(iter(loader)).item() for _ in range(2)] == [0, 1]
+    for epoch in (7, 8):
+        loader.sampler.set_epoch(epoch)
+        assert next(iter(loader)).item() == epoch
+
+
+def test_an_attribute_called_device_is_the_users_own():
+    loader = sk.Loader(NUMBERS, 23)
+    loader.device = "my own"
+    assert next(iter(loader)).tolist() == NUMBERS

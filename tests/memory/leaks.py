@@ -29,9 +29,10 @@ def validated(batches, rows):
 
 
 def trained():
-    losses = validated(4000, 1)
-    for loss in losses:
-        loss.backward()
+    losses = []
+    for _ in range(4000):
+        losses += validated(1, 8)
+        losses[-1].backward()
     return losses
 
 
@@ -62,12 +63,12 @@ LEAKS = {
     "numbers": lambda: np.random.rand(2_000_000).tolist(),
     "rows": lambda: np.random.rand(50_000, 40).tolist(),
     "repeats": lambda: ["cat", "dog"] * 4_000_000,
-    "small_arrays": lambda: [np.ones(30) for _ in range(200_000)],
-    "small_tensors": lambda: [torch.ones(10) for _ in range(100_000)],
+    "small_arrays": lambda: [np.ones(30) for _ in range(400_000)],
+    "small_tensors": lambda: [torch.ones(10) for _ in range(200_000)],
     "views": lambda: [row for _ in range(300) for row in np.ones((64, 500))],
     "tensor_views": lambda: [row for _ in range(300) for row in torch.ones(64, 1000)],
     "one_among_many": lambda: [*(np.ones(2) for _ in range(9000)), np.ones(9_000_000), 1.5],
-    "records": lambda: [{"id": f"sample-{n}", "score": n / 3} for n in range(200_000)],
+    "records": lambda: [{"id": f"sample-{n}", "score": n / 3} for n in range(500_000)],
     "pictures": lambda: [Image.new("RGB", (300, 200), "red") for _ in range(300)],
     "frame": table,
     "runs": old_run,

@@ -28,6 +28,7 @@ def targets_of(dataset):
     [
         (lambda i: (np.zeros((2, 2)), LABELS[i]), LABELS),
         (lambda i: {"id": i, "y": torch.tensor(LABELS[i])}, np.array(LABELS)),
+        (lambda i: (None, np.eye(3)[LABELS[i]]), LABELS),
         (lambda i: (None, 5 - LABELS[i]), ["abc"[label] for label in LABELS]),
     ],
 )
@@ -74,6 +75,7 @@ def test_a_hugging_face_dataset_gives_labels_without_decoding_and_takes_a_transf
     table = datasets.Dataset.from_dict({"image": pictures, "kind": LABELS})
     table = table.cast_column("kind", datasets.ClassLabel(names=["a", "b", "c"])).select([3, 2, 0])
     assert targets_of(table.with_transform(lambda rows: 1 / 0)) == [1, 2, 0]
+    assert targets_of(table.add_column("label", [0, 0, 1])) == [0, 0, 1]
     data = sk.CachedDataset(table, T.ToTensor())
     assert data.classes == ["a", "b", "c"]
     for _ in range(2):

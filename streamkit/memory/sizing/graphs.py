@@ -13,7 +13,8 @@ from streamkit.memory.sizing.buffers import Buffer
 # A node of torch's, whose attributes depend on its operation.
 Node = Any
 
-_NODE_BYTES = 600
+# With its share of the heap that it keeps from going back to the system.
+_NODE_BYTES = 950
 _MOST_GRAPHS = 8
 _MOST_NODES = 25_000
 _LONGEST_SUM = 200_000

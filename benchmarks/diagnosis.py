@@ -3,10 +3,11 @@
 Usage: python -m benchmarks.diagnosis FOLDER_OF_PHOTOGRAPHS
 """
 
-import statistics
+import contextlib
+import itertools
+import random
 import sys
 import tempfile
-import time
 import timeit
 from unittest import mock
 
@@ -15,6 +16,7 @@ from torchvision import transforms as T
 
 import streamkit as sk
 from benchmarks.workloads import crops, photographs
+from streamkit.loading.timing import PassTimes
 from streamkit.memory import variables
 from streamkit.util import stopwatch
 
@@ -27,7 +29,12 @@ NAMESPACES = {
     "small arrays": lambda: {"a": [np.ones(1) for _ in range(5_000_000)]},
     "2,000 variables": lambda: {f"v{n}": np.random.rand(50, 50).tolist() for n in range(2000)},
 }
-ROUNDS = 30
+ROUNDS = 1500
+SWITCHED_OFF = [
+    (stopwatch, "lap", id),
+    *((stopwatch, name, dict) for name in ("start", "skip", "laps")),
+    (PassTimes, "add", lambda *arguments: None),
+]
 
 
 def scans():
@@ -37,24 +44,26 @@ def scans():
 
 
 def timing(name, data):
-    """Passes with and without laps take turns, in one thread, where every lap delays a batch."""
+    """In one thread, where every lap delays a batch. Timed and untimed batches take turns."""
     loader = sk.Loader(data, 64, True, num_workers=0)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
 
-    def one_pass(lap):
-        with mock.patch.object(stopwatch, "lap", lap):
-            start = time.perf_counter()
-            for _ in loader:
-                pass
-            return time.perf_counter() - start
+    def one_batch(is_timed):
+        with contextlib.ExitStack() as patches:
+            for owner, member, idle in SWITCHED_OFF:
+                patches.enter_context(
+                    mock.patch.object(owner, member, getattr(owner, member) if is_timed else idle)
+                )
+            return timeit.timeit(batches.__next__, number=1)
 
-    one_pass(stopwatch.lap)
     costs = []
-    for turn in range(ROUNDS):
-        order = [stopwatch.lap, id][:: -1 if turn % 2 else 1]
-        seconds = {lap: one_pass(lap) for lap in order}
-        costs.append(seconds[stopwatch.lap] / seconds[id] - 1)
-    error = statistics.stdev(costs) / ROUNDS**0.5
-    print(f"Timing {name}: {statistics.median(costs):+.1%}, standard error {error:.1%}", flush=True)
+    for turn in random.Random(0).choices([1, -1], k=ROUNDS):
+        seconds = {is_timed: one_batch(is_timed) for is_timed in [True, False][::turn]}
+        costs.append(seconds[True] / seconds[False] - 1)
+    low, high = np.quantile(costs, [0.5 - ROUNDS**-0.5, 0.5 + ROUNDS**-0.5])
+    print(
+        f"Timing {name}: {np.median(costs):+.1%}, 95% within {low:+.1%} to {high:+.1%}", flush=True
+    )
 
 
 def main():

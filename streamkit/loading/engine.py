@@ -114,9 +114,8 @@ class Engine:
         if not self._started:
             self._start()
         if self._quick:
-            stopwatch.start()
             if made := self._quick.take():
-                return self._with_tail_done(*made, copies=1)
+                return _with_tail_done(*made, copies=1).sent_by(self._mover)
             self._stop()  # the cache has shrunk, so there is work for threads again
             self._may_be_quick = False
             self._start()
@@ -179,28 +178,35 @@ class Engine:
     def _finish(
         self, make: Callable[[BatchRequest], MadeBatch], request: BatchRequest
     ) -> ReadyBatch:
-        copies = 2 if isinstance(make, Worker) else 1
         with on_the_cpu():
             stopwatch.start()
-            batch, count = make(request)
+            made = make(request)
             stopwatch.lap(stopwatch.COLLATE)
-            if not isinstance(batch, PixelBatch):
-                size = measure(batch)[0]
-                return ReadyBatch(batch, count, size, copies * size).sent_by(self._mover)
-            if self._mover and self._mover.takes_pixels:
-                size = math.prod(batch.pixels.shape) + _size_of_rest(batch)
-                return ReadyBatch(batch, count, size, copies * size).sent_by(self._mover)
-            allocate = self._allowance.buffers.allocate
-            images = batch.tail.apply(batch.pixels, batch.flips, allocate, request.threads)
-            return self._with_tail_done(batch, torch.from_numpy(images), copies)
+            ready = self._weighed(
+                made, request.threads, copies=2 if isinstance(make, Worker) else 1
+            )
+            return ready.sent_by(self._mover).timed()
 
-    def _with_tail_done(self, batch: PixelBatch, images: torch.Tensor, copies: int) -> ReadyBatch:
-        stopwatch.lap(self._maker.pipeline.plan.tail_name or stopwatch.COLLATE)
-        rest = _size_of_rest(batch)
-        size, scratch = images.nbytes + rest, copies * (images.numel() + rest)
-        return ReadyBatch(batch.with_images(images), images.shape[0], size, scratch).sent_by(
-            self._mover
+    def _weighed(self, made: MadeBatch, threads: int, copies: int) -> ReadyBatch:
+        """And with its tail run, unless the device will do that."""
+        batch, count = made
+        if not isinstance(batch, PixelBatch):
+            size = measure(batch)[0]
+            return ReadyBatch(batch, count, size, copies * size)
+        if self._mover and self._mover.takes_pixels:
+            size = math.prod(batch.pixels.shape) + _size_of_rest(batch)
+            return ReadyBatch(batch, count, size, copies * size)
+        images = batch.tail.apply(
+            batch.pixels, batch.flips, self._allowance.buffers.allocate, threads
         )
+        stopwatch.lap(self._maker.pipeline.plan.tail_name)
+        return _with_tail_done(batch, torch.from_numpy(images), copies)
+
+
+def _with_tail_done(batch: PixelBatch, images: torch.Tensor, copies: int) -> ReadyBatch:
+    rest = _size_of_rest(batch)
+    size, scratch = images.nbytes + rest, copies * (images.numel() + rest)
+    return ReadyBatch(batch.with_images(images), images.shape[0], size, scratch)
 
 
 def _size_of_rest(batch: PixelBatch) -> int:

@@ -26,12 +26,15 @@ class ReadyBatch(NamedTuple):
     laps: stopwatch.Laps = {}
 
     def sent_by(self, mover: DeviceMover | None) -> "ReadyBatch":
-        """On its way to its device, and with this thread's laps."""
-        batch, size = self.batch, self.size
-        if mover is not None and self.samples:
-            batch, size = mover.send(batch), size * mover.host_cost
-            stopwatch.lap(stopwatch.TRANSFER)
-        return ReadyBatch(batch, self.samples, size, self.scratch, stopwatch.laps())
+        if mover is None or not self.samples:
+            return self
+        sent = self._replace(batch=mover.send(self.batch), size=self.size * mover.host_cost)
+        stopwatch.lap(stopwatch.TRANSFER)
+        return sent
+
+    def timed(self) -> "ReadyBatch":
+        """With the laps of this thread, which has just made it."""
+        return self._replace(laps=stopwatch.laps())
 
 
 class Requests(Protocol):

@@ -158,4 +158,4 @@ class StreamEngine:
             batch, count = make(request)
             stopwatch.lap(stopwatch.COLLATE)
             size = measure(batch)[0]
-            return ReadyBatch(batch, count, size, 2 * size).sent_by(self._options.mover)
+            return ReadyBatch(batch, count, size, 2 * size).sent_by(self._options.mover).timed()

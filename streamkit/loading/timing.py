@@ -27,6 +27,8 @@ class PassTimes:
         self.samples += samples
         self.seconds += seconds
         self.waited += waited
+        if not laps and self.pipeline is not None:  # a quick batch, which has no other stage
+            self.stages[self.pipeline.plan.tail_name] += waited
         for stage, spent in laps.items():
             self.stages[stage] += spent
 

@@ -11,6 +11,8 @@ from streamkit.util.units import format_size
 
 # A smaller rise than this may be the allocator's, or a library's that is warming up.
 _LEAST_RISE = 16 << 20
+# RAM that no variable explains must rise by this much twice running, or else this many times.
+_SURE_RISE, _MOST_RISES = 100 << 20, 3
 
 
 class _Reading(NamedTuple):
@@ -29,7 +31,7 @@ class FoldWatch:
     def look(self, index: int, folds_left: int, scan: Scan) -> str:
         """The verdict, the first time that there is one. Otherwise ""."""
         used = Size(bytes_outside_caches(), sum(one.allocated for one in gpu.gpus()))
-        self._readings = [*self._readings[-2:], _Reading(used, scan)]
+        self._readings = [*self._readings[-_MOST_RISES:], _Reading(used, scan)]
         verdict = " ".join(filter(None, (self._judge(place, folds_left) for place in Size._fields)))
         registry.folds.append(registry.FoldMemory(index, *used, verdict))
         is_news = bool(verdict) and not self._has_warned
@@ -37,24 +39,26 @@ class FoldWatch:
         return verdict if is_news else ""
 
     def _judge(self, place: str, folds_left: int) -> str:
-        levels = [getattr(reading.used, place) for reading in self._readings]
-        rises = [after - before for before, after in itertools.pairwise(levels)]
-        if not rises or min(rises) < _LEAST_RISE:
+        in_use = _rises([getattr(reading.used, place) for reading in self._readings])
+        in_variables = _rises([getattr(reading.scan.total, place) for reading in self._readings])
+        # The allocator can hide a rise that the variables show, and can feign one that they do not.
+        if not (rises := in_use if len(in_use) >= len(in_variables) else in_variables):
             return ""
         rise, room = sum(rises) // len(rises), _room(place)
-        cause = self._cause(place, sum(rises))
-        fits = rise * folds_left <= room
-        # A single rise may be a warm-up. It is told only if the next fold might be too late.
-        if len(rises) == 1 and (fits or not cause):
+        cause = self._cause(place, len(rises), sum(rises))
+        is_exact = bool(cause) or place == "gpu"
+        is_urgent = bool(cause) and rise * folds_left > room
+        needed = 1 if is_urgent else 2 if is_exact or min(rises) >= _SURE_RISE else _MOST_RISES
+        if len(rises) < needed:
             return ""
         where = "RAM" if place == "ram" else "GPU memory"
         cause = cause or "which no variable accounts for"
         outlook = _outlook(folds_left, rise, room)
         return f"{where} grows by {format_size(rise)} a fold, {cause}: {outlook}."
 
-    def _cause(self, place: str, rise: int) -> str:
+    def _cause(self, place: str, folds: int, rise: int) -> str:
         """The deepest path that has gained about as much as any, if that is much of the rise."""
-        first, last = self._readings[0].scan, self._readings[-1].scan
+        first, last = self._readings[-1 - folds].scan, self._readings[-1].scan
         gains = {
             name: getattr(size, place) - getattr(first.sizes.get(name, Size()), place)
             for name, size in last.sizes.items()
@@ -67,6 +71,12 @@ class FoldWatch:
         return f"{'mostly' if most > rise / 2 else 'partly'} in {name}" + (
             advice and f" ({advice})"
         )
+
+
+def _rises(levels: list[int]) -> list[int]:
+    """The unbroken run of rises with which the levels end."""
+    steps = [after - before for before, after in itertools.pairwise(levels)]
+    return list(itertools.takewhile(lambda step: step >= _LEAST_RISE, reversed(steps)))
 
 
 def _room(place: str) -> int:

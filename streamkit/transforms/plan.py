@@ -51,7 +51,8 @@ class Plan:
         rest = self.steps[len(head) :]
         self.tail = _trailing_batchable(rest, options.draws_by_batch)
         self.middle = rest[: len(rest) - len(self.tail)]
-        self.tail_name = " + ".join(step.name for step in self.tail if not step.erases)
+        tail_names = (step.name for step in self.tail if not step.erases)
+        self.tail_name = " + ".join(tail_names) or stopwatch.COLLATE
         self.erasers = [step for step in self.tail if step.erases]
         # Frozen, so that editing a step cannot put other pixels under this plan's key.
         self.head = [step.frozen() for step in head]

@@ -1,9 +1,9 @@
-"""Where each thread's time goes while it makes a batch. A lap costs a quarter of a microsecond."""
+"""Where each thread's time goes while it makes a batch. It is asked at every step."""
 
 import collections
 import threading
-import time
 from collections.abc import Mapping
+from time import perf_counter
 
 # The stages that are not steps of a transform.
 READ, DECODE, CACHE, COLLATE, TRANSFER = "read", "decode", "cache", "collate", "transfer"
@@ -11,32 +11,44 @@ READ, DECODE, CACHE, COLLATE, TRANSFER = "read", "decode", "cache", "collate", "
 Laps = Mapping[str, float]
 
 
-class _Watch(threading.local):
+class _Watch:
+    __slots__ = ("laps", "last")
+
     def __init__(self) -> None:
         self.last = 0.0
         self.laps: collections.defaultdict[str, float] = collections.defaultdict(float)
 
 
-_watch = _Watch()
+class _ForEachThread(threading.local):
+    """Its own attributes are several times as slow to reach as the watch's."""
+
+    def __init__(self) -> None:
+        self.watch = _Watch()
+
+
+_thread = _ForEachThread()
 
 
 def start(earlier: Laps | None = None) -> None:
     """Begin a batch, or go on with one on which a worker has spent `earlier`."""
-    _watch.laps = collections.defaultdict(float, earlier or {})
-    _watch.last = time.perf_counter()
+    watch = _thread.watch
+    watch.laps.clear()
+    if earlier:
+        watch.laps.update(earlier)
+    watch.last = perf_counter()
 
 
 def lap(stage: str) -> None:
     """The time since the last lap went on `stage`."""
-    now = time.perf_counter()
-    _watch.laps[stage] += now - _watch.last
-    _watch.last = now
+    watch, now = _thread.watch, perf_counter()
+    watch.laps[stage] += now - watch.last
+    watch.last = now
 
 
 def skip() -> None:
     """The time since the last lap does not count."""
-    _watch.last = time.perf_counter()
+    _thread.watch.last = perf_counter()
 
 
 def laps() -> Laps:
-    return dict(_watch.laps)
+    return {**_thread.watch.laps}

@@ -1,5 +1,6 @@
 """Choosing a few of many objects to stand for the rest."""
 
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -22,19 +23,34 @@ def pick(importance: np.ndarray, count: int) -> tuple[list[int], list[float]]:
 def pick_among(items: Sequence[object], count: int) -> tuple[list[int], list[float]]:
     """`pick`, with every type represented, and large items preferred."""
     kinds = set(map(type, items))
-    if len(kinds) == 1 and (len(items) > _MOST_SIZED or not _sizer(next(iter(kinds)))):
-        positions = ((np.arange(count) + 0.5) * (len(items) / count)).astype(int)
-        return positions.tolist(), [len(items) / count] * count
+    if len(items) > _MOST_SIZED or (len(kinds) == 1 and not _sizer(next(iter(kinds)))):
+        return _pick_evenly(items, count, kinds)
     marks = np.fromiter(map(id, map(type, items)), np.int64, len(items))
     importance = np.ones(len(items))
     for kind in kinds if len(kinds) < 20 else ():
         (where,) = np.nonzero(marks == id(kind))
         shares = np.ones(len(where))
-        if len(where) <= _MOST_SIZED and (size_of := _sizer(kind)):
+        if size_of := _sizer(kind):
             sizes = np.fromiter(map(size_of, map(items.__getitem__, where.tolist())), float)
             shares += sizes / max(sizes.mean(), 1)
         importance[where] = shares / shares.sum()
     return pick(importance, count)
+
+
+def _pick_evenly(
+    items: Sequence[object], count: int, kinds: set[type]
+) -> tuple[list[int], list[float]]:
+    """And then look for the types that chance has missed, such as one array among numbers."""
+    jitter = np.random.default_rng(0).random(count) if len(kinds) > 1 else 0.5
+    positions = ((np.arange(count) + jitter) * (len(items) / count)).astype(int).tolist()
+    weights = [len(items) / count] * count
+    if missed := kinds - {type(items[at]) for at in positions}:
+        is_rare = map(missed.__contains__, map(type, items))
+        rare = list(itertools.compress(range(len(items)), is_rare))
+        step = 1 + len(rare) // count
+        positions += rare[::step]
+        weights += [step] * len(rare[::step])
+    return positions, weights
 
 
 def _sizer(kind: type) -> Callable[[Any], int] | None:

@@ -18,8 +18,8 @@ from streamkit.memory.sizing.buffers import LARGE, Buffer, Claims, is_tensor, no
 from streamkit.memory.sizing.contents import Reader, named_parts, reader_for
 from streamkit.memory.sizing.graphs import GraphWalk
 
-# About half a second's worth. Accounts that come after it is spent still get the least quota.
-_VISITS = 120_000
+# About a third of a second's worth. Accounts that come after it is spent still get the least quota.
+_VISITS = 80_000
 # How many objects of one level are looked at.
 _LEAST_QUOTA, _MOST_QUOTA = 6, 4000
 _LEVELS_OF_QUOTA = 16

@@ -79,10 +79,11 @@ def _source(args: argparse.Namespace) -> "sk.Source":
 def _inspect(args: argparse.Namespace) -> None:
     source = _source(args)
     from streamkit.cli import survey
+    from streamkit.cli.suggestion import suggestion
 
     files = source.__streamkit_files__()
     print(source, *survey.outline(files), "", "To load it:", sep="\n")
-    print(f"    {survey.suggestion(files)}")
+    print(f"    {suggestion(files)}")
 
 
 def _check(args: argparse.Namespace) -> int:

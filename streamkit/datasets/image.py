@@ -15,6 +15,8 @@ from streamkit.pipeline.labels import ArrayTargets, Labels
 from streamkit.pipeline.pipeline import Pipeline
 from streamkit.pipeline.skipping import FaultPolicy
 from streamkit.records.images import ImageRecords, label_images
+from streamkit.records.layout import classes_across
+from streamkit.records.split_folders import find_split
 from streamkit.settings import Size
 from streamkit.sources.locate import Location, open_files
 from streamkit.tables.catalog import Classes
@@ -51,6 +53,7 @@ class ImageDataset(BaseDataset):
             `transform` gets.
         cache_key: Keep what `prepare` gives on disk, under this name, across restarts. Change it
             whenever `prepare` changes.
+        split: One of folders such as ``train/`` and ``val/``. Their classes are numbered alike.
 
     Example::
 
@@ -79,11 +82,17 @@ class ImageDataset(BaseDataset):
         fast: bool = False,
         prepare: Transform = None,
         cache_key: str | None = None,
+        split: str | None = None,
     ) -> None:
         if keep_depth and (size or background is not None):
             raise ValueError("size= and background= work on 8 bits, so not with keep_depth=True.")
         Image.new("RGBA", (1, 1), background)  # an unknown colour is no fault of a file
         files = open_files(source)
+        if split is not None:
+            folder, splits = find_split(files, split)
+            if classes is None and isinstance(labels, str) and labels == "auto":
+                classes = classes_across(files, folder, splits)
+            files = files.under(folder)
         members, catalog = label_images(
             files, labels, key=key, target=target, classes=classes, drop=drop_unmatched
         )

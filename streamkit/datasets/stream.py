@@ -10,6 +10,7 @@ from streamkit.pipeline.skipping import FaultPolicy
 from streamkit.records.fields import Field
 from streamkit.records.joined import JoinedRecords
 from streamkit.records.matching import Matched
+from streamkit.records.split_folders import find_split
 from streamkit.settings import Size
 from streamkit.sources.locate import Location, open_files
 from streamkit.tables.catalog import Classes
@@ -41,6 +42,7 @@ class StreamDataset(BaseDataset):
         on_error: ``"skip"`` passes over samples with a file that cannot be decoded.
         max_skipped: How many may be skipped. Default: 1% of the samples, and at least 100.
         fast: Allow other pixel arithmetic, such as OpenCV's, with the same random choices.
+        split: One of folders such as ``train/`` and ``val/``, within which the patterns match.
 
     Example::
 
@@ -67,6 +69,7 @@ class StreamDataset(BaseDataset):
         on_error: str = "raise",
         max_skipped: int | None = None,
         fast: bool = False,
+        split: str | None = None,
     ) -> None:
         if not isinstance(fields, Mapping) or not fields or "key" in fields:
             raise ValueError(
@@ -75,6 +78,8 @@ class StreamDataset(BaseDataset):
         if table is None and (key is not None or not (target is None or callable(target))):
             raise LabelError("key= and target= name columns of a table. Pass table= as well.")
         files = open_files(source)
+        if split is not None:
+            files = files.under(find_split(files, split)[0])
         given = {
             name: one if isinstance(one, Field) else Field(one) for name, one in fields.items()
         }

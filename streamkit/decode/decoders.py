@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from streamkit.decode import arrays, image, media
-from streamkit.decode.image import ImageOptions, MaskMapping
+from streamkit.decode.image import ImageOptions
+from streamkit.decode.mask import MaskMapping, decode_mask
 from streamkit.decode.opening import blaming, open_image
 from streamkit.decode.pixels import to_planes
 from streamkit.decode.roles import Role
@@ -92,7 +93,7 @@ def _image(file: Encoded) -> torch.Tensor:
 def _mask(file: Encoded) -> torch.Tensor:
     from torchvision import tv_tensors
 
-    indices = image.decode_mask(file.data, file.name, file.options.image, file.options.mapping)
+    indices = decode_mask(file.data, file.name, file.options.image, file.options.mapping)
     return tv_tensors.Mask(torch.from_numpy(indices))
 
 

@@ -28,8 +28,11 @@ def to_unit(image: Image.Image, stretch: bool) -> np.ndarray:
     tags = getattr(image, "tag_v2", {})
     if image.mode != "F" and tags.get(_BITS_PER_SAMPLE, (16,))[0] <= 16:
         return (values + 32768 * (tags.get(_SAMPLE_FORMAT, (1,))[0] == _SIGNED)) / np.float32(65535)
-    if not stretch:
-        return values
+    return stretched(values) if stretch else values
+
+
+def stretched(values: np.ndarray) -> np.ndarray:
+    """With the least and greatest mapped to 0..1, unless all lie within that already."""
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if len(finite) else (0, 1)
     if low >= 0 and high <= 1:
@@ -43,6 +46,9 @@ def low_bytes(data: bytes, name: str) -> Image.Image | None:
     Pillow keeps only the high bytes. Told the opposite byte order, it keeps the others.
     """
     image, tiles = open_image(io.BytesIO(data), name), []
+    if image.format == "PNG" and image.tile[0].args == "LA;16B":
+        image.tile = [image.tile[0]._replace(args="RGBA")]  # so that green is grey's low byte
+        return image.getchannel("G")
     for tile in image.tile:
         layout, *rest = tile.args if isinstance(tile.args, tuple) and tile.args else (tile.args,)
         if not isinstance(layout, str) or not layout.startswith("RGB") or not _WIDE.search(layout):

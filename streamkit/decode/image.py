@@ -1,27 +1,28 @@
 """Images from bytes. The format is taken from the content, never from the name."""
 
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import PIL
 from PIL import Image
 
-from streamkit.decode import depth, jpeg, png
+from streamkit.decode import depth, jpeg, png, tiff
 from streamkit.decode.opening import blaming, check_pixels, open_image
 from streamkit.decode.pixels import Pixels, Reduction, from_planes, to_planes
 from streamkit.decode.resize import central_squares
-from streamkit.errors import LabelError
 from streamkit.memory.pressure import require
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp"),  # torchvision's
     *(".gif", ".avif", ".avifs", ".jfif", ".jpe", ".mpo", ".apng", ".pbm", ".jp2", ".heic"),
+    *(".pnm", ".tga", ".pcx", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx", ".qoi", ".dib", ".sgi"),
+    *(".ras", ".dds", ".pfm", ".heif"),
 )
 
 # Part of cache keys. Raise the number when a file decodes to other values than before.
-VERSION = (2, PIL.__version__)
+VERSION = (3, PIL.__version__)
 
 # Pillow's four bytes, and the two copies made on the way to planes.
 _BYTES_PER_PIXEL = 10
@@ -46,8 +47,6 @@ _MIRRORED: dict[Image.Transpose | None, tuple[bool, bool]] = {
 # From a height and a width, how many times more pixels across an image has than will be used.
 SpareResolution = Callable[[int, int], float]
 Colour = str | tuple[int, ...]
-# New numbers for a mask's stored numbers, or for its colours.
-MaskMapping = Mapping[int, int] | Mapping[tuple[int, ...], int]
 
 
 class ImageOptions(NamedTuple):
@@ -68,7 +67,7 @@ def decode_image(data: bytes, name: str, options: ImageOptions) -> Image.Image:
         if plain := jpeg.decode_plain(data, size):
             return plain
     with blaming(name, "an image"):
-        image = open_image(io.BytesIO(data), name)
+        image = _open(data, name, options.exif)
         turn = _load(image, name, options.exif)
         return _turned(_to_rgb(image, options.background), turn)
 
@@ -82,7 +81,7 @@ def decode_pixels(data: bytes, name: str, options: ImageOptions, spare: SpareRes
             reduction = Reduction(size[1], size[0], shrink) if shrink > 1 else None
             return Pixels(padded[0, ..., :3], "pil", reduction)
     with blaming(name, "an image"):
-        image = open_image(io.BytesIO(data), name)
+        image = _open(data, name, options.exif)
         tag = _orientation(image) if options.exif and image.format in ("JPEG", "MPO") else 1
         is_turned, sideways = tag in _TURNS, 4 < tag <= 8
         height, width = image.size if sideways else image.size[::-1]
@@ -111,7 +110,7 @@ def decode_square(data: bytes, name: str, options: ImageOptions) -> np.ndarray:
     if (squares := decode_squares([data], name, options)) is not None:
         return squares[0]
     with blaming(name, "an image"):
-        image: Image.Image = open_image(io.BytesIO(data), name)
+        image: Image.Image = _open(data, name, options.exif)
         size = image.size
         reduced = image.draft(None, (options.size, options.size))
         turn = _load(image, name, options.exif)
@@ -138,9 +137,13 @@ def decode_squares(files: Sequence[bytes], name: str, options: ImageOptions) -> 
 
 
 def decode_deep(data: bytes, name: str, options: ImageOptions) -> np.ndarray:
-    """Three float32 planes that lose none of the file's depth. See `depth.to_unit`."""
+    """Three float32 planes, or a TIFF's many, with all the file's depth. See `depth.to_unit`."""
     with blaming(name, "an image"):
-        image = open_image(io.BytesIO(data), name)
+        if tiff.is_beyond_pillow(data, name, keep_depth=True):
+            planes = tiff.in_unit_range(tiff.bands_of(data, name, options.exif)).transpose(2, 0, 1)
+            return np.ascontiguousarray(planes.repeat(3, axis=0) if len(planes) == 1 else planes)
+        data = png.without_huge_metadata(data)
+        image = _open(data, name, options.exif)
         turn = _load(image, name, options.exif)
         require(image.width * image.height * 24, name)
         if depth.is_deep(image):
@@ -152,40 +155,21 @@ def decode_deep(data: bytes, name: str, options: ImageOptions) -> np.ndarray:
         return (high * 256 + to_planes(_turned(_to_rgb(low, None), turn))) / np.float32(65535)
 
 
-def decode_mask(
-    data: bytes, name: str, options: ImageOptions, mapping: MaskMapping | None
-) -> np.ndarray:
-    """The stored numbers, with no palette applied. `mapping` replaces numbers or colours."""
-    by_colour = any(isinstance(key, tuple) for key in mapping or ())
-    values = None if by_colour else png.plain_indices(data, name)
-    if values is None:
-        with blaming(name, "a mask"):
-            stored = open_image(io.BytesIO(data), name)
-            image = _turned(stored, _load(stored, name, options.exif))
-            values = np.asarray(image.convert("RGB") if by_colour else image)
-    if values.ndim == 3 and not by_colour:
-        colour = values[..., :3] if values.shape[2] > 2 else values[..., :1]
-        if (colour != colour[..., :1]).any():
-            raise LabelError(
-                f"{name} is a mask in colours, which have no class numbers. Give them some: "
-                "sk.Field(..., mapping={(0, 0, 0): 0, (128, 0, 0): 1})."
-            )
-        values = colour[..., 0]
-    if values.dtype == bool:
-        values = values != 0  # Pillow stores True as 255
-    wide = values.itemsize > 1 or any(not 0 <= new < 256 for new in (mapping or {}).values())
-    kept = values[..., 0] if by_colour else values
-    mask = kept.astype(np.float32 if kept.dtype.kind == "f" else np.int32 if wide else np.uint8)
-    if not mapping:
-        return mask
-    unknown = np.full(mask.shape, by_colour)
-    for old, new in mapping.items():
-        where = (values == old).all(axis=2) if by_colour else values == old
-        mask[where], unknown[where] = new, False
-    if unknown.any():
-        stray = tuple(values[unknown][0].tolist())
-        raise LabelError(f"{name} has the colour {stray}, which mapping= lacks. Add it.")
-    return mask
+def decode_stored(data: bytes, name: str, exif: bool, in_colour: bool) -> tuple[np.ndarray, bool]:
+    """The stored numbers, or with `in_colour` RGB. And whether compression has altered them."""
+    if tiff.is_beyond_pillow(data, name, keep_depth=True):
+        values = tiff.bands_of(data, name, exif)
+        return values[..., 0] if values.shape[2] == 1 else values, False
+    stored = open_image(io.BytesIO(png.without_huge_metadata(data)), name)
+    is_lossy = stored.format in ("JPEG", "MPO") or data[12:16] == b"VP8 "
+    image = _turned(stored, _load(stored, name, exif))
+    return np.asarray(image.convert("RGB") if in_colour else image), is_lossy
+
+
+def _open(data: bytes, name: str, exif: bool) -> Image.Image:
+    if tiff.is_beyond_pillow(data, name, keep_depth=False):
+        return tiff.as_image(tiff.bands_of(data, name, exif), name)
+    return open_image(io.BytesIO(png.without_huge_metadata(data)), name)
 
 
 def _make_room(size: tuple[int, int], shrink: int, name: str) -> None:

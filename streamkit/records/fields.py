@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from streamkit.decode.decoders import DECODERS
-from streamkit.decode.image import MaskMapping
+from streamkit.decode.mask import MaskMapping
 from streamkit.decode.roles import Role
 from streamkit.sources.locate import Location
 

@@ -119,7 +119,7 @@ def label_images(
         raise LabelError("key= and target= name columns of a table. Pass it as labels=.")
     if by_folder:
         return layout.by_folder(files, classes)
-    members = layout.find_images(files)
+    members = layout.find_samples(files) if callable(labels) else layout.find_images(files)
     keys = files.names.take(members)
     if labels is None:
         return members, Catalog.unlabelled(keys, classes)

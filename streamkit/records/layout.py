@@ -1,24 +1,19 @@
 """Finding the images in a source, and the classes that its folders stand for."""
 
 import collections
-import re
+import contextlib
 import warnings
 
 import numpy as np
 
 from streamkit.decode.image import EXTENSIONS
 from streamkit.errors import LabelError, SourceError
+from streamkit.records import strays
+from streamkit.records.split_folders import SPLITS, split_in
 from streamkit.sources.fileset import FileSet
 from streamkit.tables.catalog import Catalog, Classes, class_list, number_classes
+from streamkit.util.names import Names
 from streamkit.util.text import examples
-
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_IMAGE_FOLDERS = {"image", "images", "img", "imgs", "jpegimages"}
-_MASK_FOLDERS = {"mask", "masks", "labels", "annotations", "segmentationclass"}
 
 
 def find_images(source: FileSet) -> np.ndarray:
@@ -37,15 +32,41 @@ def find_images(source: FileSet) -> np.ndarray:
     return found
 
 
+def find_samples(source: FileSet) -> np.ndarray:
+    """`find_images`, without a second copy of them all and without their masks."""
+    return strays.without_masks(source, strays.without_a_second_copy(source, find_images(source)))
+
+
+def classes_across(source: FileSet, split: str, splits: list[str]) -> list[str] | None:
+    """The classes of all `splits` that share some with this one, so that all number them alike."""
+    found = {}
+    for folder in splits:
+        with contextlib.suppress(LabelError, SourceError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they are given when that split itself is opened
+            part = source.under(folder)
+            root, children = _class_root(
+                part, _count_by_folder(part.names.take(find_samples(part)))[0], []
+            )
+            found[folder] = set(children or root[-1:])
+    classes = set(found.get(split, ()))
+    for _ in splits:  # two small splits may meet only through a third
+        classes.update(*(other for other in found.values() if other & classes))
+    return sorted(classes) if len(classes) > 1 else None
+
+
 def by_folder(source: FileSet, classes: Classes | None) -> tuple[np.ndarray, Catalog]:
     """Images and their labels, in torchvision's order: by class, then folder, then name."""
-    members = find_images(source)
-    number: dict[str, int] = {}
+    images, given = find_images(source), class_list(classes) or []
+    members = strays.without_a_second_copy(source, images)
+    if not any(strays.MASK_FOLDERS & {name.lower()} for name in given):
+        members = strays.without_masks(source, members)
     names = source.names.take(members)
-    ids = (number.setdefault(name.rpartition("/")[0], len(number)) for name in names)
-    folder_of = np.fromiter(ids, np.int64, len(members))
-    counts = dict(zip(number, np.bincount(folder_of).tolist(), strict=True))
-    root, children = _class_root(source, counts)
+    counts, folder_of = _count_by_folder(names)
+    number = {folder: position for position, folder in enumerate(counts)}
+    root, children = _class_root(source, counts, given)
+    strays.warn_of_other_formats(
+        source, images, "".join(f"{part}/" for part in root[: len(root) - (not children)])
+    )
     depth = len(root)
     if children:
         class_of = {
@@ -68,17 +89,27 @@ def by_folder(source: FileSet, classes: Classes | None) -> tuple[np.ndarray, Cat
     order = np.argsort(ranks, kind="stable")[(ranks < 0).sum() :]
     keys = names.take(order)
     # One folder is a wrapper around unlabelled images, unless it is known to be a class.
-    if not children and not set(class_of.values()) <= set(class_list(classes) or ()):
+    if not children and not set(class_of.values()) <= set(given):
         return members[order], Catalog.unlabelled(keys, classes)
     labels, found = number_classes([class_of[f] for f in folders], classes, source.location)
     return members[order], Catalog(keys, labels[ranks[order]], found)
+
+
+def _count_by_folder(names: Names) -> tuple[dict[str, int], np.ndarray]:
+    """How many names each folder has, and each name's folder as a position in that dict."""
+    number: dict[str, int] = {}
+    ids = (number.setdefault(name.rpartition("/")[0], len(number)) for name in names)
+    folder_of = np.fromiter(ids, np.int64, len(names))
+    return dict(zip(number, np.bincount(folder_of).tolist(), strict=True)), folder_of
 
 
 def _parts(folder: str) -> list[str]:
     return folder.split("/") if folder else []
 
 
-def _class_root(source: FileSet, counts: dict[str, int]) -> tuple[list[str], list[str]]:
+def _class_root(
+    source: FileSet, counts: dict[str, int], given: list[str]
+) -> tuple[list[str], list[str]]:
     """Go down through wrapper folders. Gives the path reached and the classes under it."""
     root: list[str] = []
     while True:
@@ -88,6 +119,8 @@ def _class_root(source: FileSet, counts: dict[str, int]) -> tuple[list[str], lis
             if (parts := _parts(folder))[: len(root)] == root and len(parts) > len(root)
         ]
         children = sorted({parts[0] for parts in below})
+        if len(children) > 1 and set(children) <= set(given):
+            return root, children
         where = "/".join([source.location.rstrip("/"), *root])
         loose = counts.get("/".join(root), 0)
         if children and loose > sum(counts["/".join(root + parts)] for parts in below):
@@ -103,25 +136,28 @@ def _class_root(source: FileSet, counts: dict[str, int]) -> tuple[list[str], lis
 
 
 def _refuse_non_classes(where: str, children: list[str], below: list[list[str]]) -> None:
-    exact = {_SPLITS[name.lower()] for name in children if name.lower() in _SPLITS}
+    exact = {SPLITS[name.lower()] for name in children if name.lower() in SPLITS}
     # "seg_train" and "val2017" are splits, but "bullet_train" among other classes is not.
-    like = [name for name in children if _SPLITS.keys() & re.findall("[a-z]+", name.lower())]
+    like = [name for name in children if split_in(name)]
     inside = collections.defaultdict(set)
     for parts in below:
         inside[parts[0]].add(parts[1] if len(parts) > 1 else "")
     holds_classes = any(
-        name.lower() in _SPLITS and len(inside[name]) > 1 and "" not in inside[name]
+        name.lower() in SPLITS and len(inside[name]) > 1 and "" not in inside[name]
         for name in children
     )
     few = len(children) <= 2 * len(like)
-    if len(exact) > 1 or (few and (len(like) > 1 or holds_classes)):
+    # Among many classes, two may well be called "test" and "train".
+    stand_out = len(children) <= 3 * len(like) or any(inside[name] != {""} for name in like)
+    if (len(exact) > 1 and stand_out) or (few and (len(like) > 1 or holds_classes)):
         pick = next((name for name in like if "train" in name.lower()), like[0])
         raise LabelError(
-            f"{where} holds {examples(children)}, which are splits and not classes. "
-            f"Pick one: sk.ImageDataset({f'{where}/{pick}'!r})"
+            f"{where} holds {examples(children)}, which look like splits. If they are classes, "
+            "list them in classes=. Otherwise pick one with split=, or by its path: "
+            f"sk.ImageDataset({f'{where}/{pick}'!r})"
         )
     lowered = {name.lower() for name in children}
-    if lowered & _IMAGE_FOLDERS and lowered & _MASK_FOLDERS:
+    if lowered & strays.IMAGE_FOLDERS and lowered & strays.MASK_FOLDERS:
         raise LabelError(
             f"{where} holds {examples(children)}, which are not classes. Add the images' folder "
             "to the path, or pair images with masks using sk.StreamDataset."

@@ -164,13 +164,15 @@ def _keys(name: str, field: Field, source: FileSet) -> dict[int, str]:
         }
         if keys:
             return keys
-    if field.optional:
-        return {}
     spread = source.names[:: max(1, len(source) // 5)]
-    raise SourceError(
+    fault = (
         f"No file in {source.location} matches {field.pattern!r}, the field {name!r}. "
-        f"Its files look like {examples(list(spread)[:5]) or 'nothing'}. Correct the pattern."
+        f"Its files look like {examples(list(spread)[:5]) or 'nothing'}."
     )
+    if not field.optional:
+        raise SourceError(f"{fault} Correct the pattern.")
+    warnings.warn(f"{fault} It is None in every sample: check the pattern.", stacklevel=2)
+    return {}
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

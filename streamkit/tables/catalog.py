@@ -69,12 +69,25 @@ def number_classes(
     """Number text labels by `classes`, or else in sorted order."""
     names = class_list(classes) or sorted(set(found))
     number = {name: label for label, name in enumerate(names)}
+    number = _by_value(set(found) - number.keys(), names) | number
     if unknown := sorted(set(found) - number.keys()):
         raise LabelError(
             f"{where} has labels that are not in classes=: {examples(unknown)}. "
             f"The classes given are {examples(names)}. Add the missing ones."
         )
     return np.fromiter(map(number.__getitem__, found), np.int64, len(found)), names
+
+
+def _by_value(labels: set[str], names: list[str]) -> dict[str, int]:
+    """Numbers that are the same but for zeros in front, as 2 is for a folder called 00002."""
+    values = {name.lstrip("0"): label for label, name in enumerate(names) if name.isdecimal()}
+    if len(values) < len(names):
+        return {}
+    return {
+        one: values[one.lstrip("0")]
+        for one in labels
+        if one.isdecimal() and one.lstrip("0") in values
+    }
 
 
 def encode(

@@ -18,6 +18,33 @@ LAYOUTS = {
 }
 
 
+def with_tables(names, **tables):
+    return images(names) | {name.replace("_", "/") + ".csv": text for name, text in tables.items()}
+
+
+LAYOUTS |= {
+    "many columns": (
+        with_tables(["1.png", "2.png"], t="id,age,Diagnosis\n1.png,5,a\n2.png,7,b"),
+        2,
+    ),
+    "no label column": (with_tables(["1.png", "2.png"], t="id,w,h\n1.png,5,1\n2.png,7,1"), 2),
+    "rows without files": (with_tables(["1.png", "2.png"], t="id,y\n1.png,0\n2.png,1\n3.png,1"), 2),
+    "another table": (with_tables(["a/1.png", "b/2.png"], t="name,colour\nant,red"), 2),
+    "a table for each class": (
+        with_tables(["a/1.png", "b/2.png"], a_t="id,y\n1.png,0", b_t="id,y\n2.png,1"),
+        2,
+    ),
+    "one name in two splits": (
+        with_tables(["train/1.png", "train/2.png", "test/1.png"], train="id,y\n1,a\n2,b"),
+        2,
+    ),
+    "masks in each class": (
+        images([f"{c}/{kind}/{c}.png" for c in "abc" for kind in ("images", "masks")]),
+        3,
+    ),
+}
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_inspect_prints_a_line_that_loads_the_source(tmp_path, capsys, layout):
     members, count = LAYOUTS[layout]

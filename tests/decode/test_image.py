@@ -8,7 +8,8 @@ from PIL import Image, ImageOps
 from torchvision import transforms as T
 
 import streamkit as sk
-from streamkit.decode.image import ImageOptions, decode_deep, decode_image, decode_mask
+from streamkit.decode.image import ImageOptions, decode_deep, decode_image
+from streamkit.decode.mask import decode_mask
 from tests.data import encoded, picture, write_zip
 
 RAMP = (np.arange(256, dtype=np.uint16) * 257).reshape(16, 16)

@@ -1,9 +1,13 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
+from streamkit.decode.image import ImageOptions, decode_deep, decode_image
+from streamkit.decode.mask import decode_mask
 from streamkit.decode.png import plain_indices
 from tests.data import encoded
 
@@ -30,3 +34,29 @@ def test_anything_else_is_left_to_pillow():
     others = [encoded(grey.convert(mode)) for mode in ("1", "RGB", "LA", "I;16")]
     others += [encoded(grey, exif=exif), data[:-30], data[:20], data[:200] + b"xx" + data[202:]]
     assert [plain_indices(one, "") for one in others] == [None] * 8
+
+
+def test_sixteen_bit_grey_with_alpha_keeps_its_low_bytes():
+    values = np.random.default_rng(0).integers(0, 65535, (3, 5, 2)).astype(">u2")
+    parts = {
+        b"IHDR": struct.pack(">IIBBBBB", 5, 3, 16, 4, 0, 0, 0),
+        b"IDAT": zlib.compress(b"".join(bytes(1) + row.tobytes() for row in values)),
+        b"IEND": b"",
+    }
+    data = b"\x89PNG\r\n\x1a\n"
+    for kind, body in parts.items():
+        data += struct.pack(f">I{4 + len(body)}sI", len(body), kind + body, zlib.crc32(kind + body))
+    planes = decode_deep(data, "a.png", ImageOptions())
+    assert np.array_equal(np.rint(planes * 65535), [values[..., 0]] * 3)
+
+
+@pytest.mark.parametrize("kind", ["profile", "text", "international text"])
+def test_huge_metadata_is_passed_over_and_the_rest_is_kept(kind):
+    grey, notes = np.arange(12, dtype=np.uint8).reshape(3, 4), PngImagePlugin.PngInfo()
+    if kind != "profile":
+        (notes.add_text if kind == "text" else notes.add_itxt)("Notes", "word " * 10**6, zip=True)
+    (exif := Image.Exif())[274] = 3
+    profile = bytes(2 << 20) if kind == "profile" else None
+    data = encoded(Image.fromarray(grey), pnginfo=notes, icc_profile=profile, exif=exif)
+    assert np.array_equal(decode_image(data, "a", ImageOptions()).convert("L"), grey[::-1, ::-1])
+    assert np.array_equal(decode_mask(data, "a", ImageOptions(exif=False), None), grey)

@@ -1,0 +1,158 @@
+"""The line of Python that ``streamkit inspect`` prints. Each way to label images is tried first."""
+
+import collections
+import contextlib
+import itertools
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from streamkit.cli.survey import ARCHIVES, TABLES, ending
+from streamkit.decode.decoders import decoder_for
+from streamkit.errors import StreamkitError
+from streamkit.records import layout
+from streamkit.records.images import label_images
+from streamkit.records.split_folders import find_split
+from streamkit.sources.fileset import FileSet
+from streamkit.sources.locate import open_files
+from streamkit.tables.catalog import Catalog
+
+# Keyword arguments of a dataset.
+Options = dict[str, Any]
+
+_MOST_TABLES = 3
+_LABEL_WORDS = re.compile("label|class|target|categor|diagnos|finding|breed|species", re.IGNORECASE)
+
+
+def suggestion(source: FileSet) -> str:
+    """A line of Python that would load the source."""
+    where, names = source.location.rstrip("/"), source.names
+    tables = sorted((n for n in names if n.lower().endswith(TABLES)), key=_training_first)
+    inner = sorted(
+        (n for n in names if n.lower().endswith(ARCHIVES) and n not in tables), key=_training_first
+    )
+    tables = [f"{where}/{name}" for name in tables if "submission" not in name.lower()]
+    kinds = collections.Counter(map(_kind_of, names))
+    if inner and len(names) - kinds[None] <= len(inner):
+        with contextlib.suppress(StreamkitError):
+            layout.find_images(images := open_files(f"{where}/{inner[0]}"))
+            return _for_images(images, tables)
+        return f"sk.open({f'{where}/{inner[0]}'!r})"
+    fields, covered = _fields(source)
+    if kinds["image"] > len(names) / 3:
+        # Pairs of folders inside each class would make a pattern for one class only.
+        is_partial = covered < 0.9 * kinds["image"] and _has_classes(_tried(source))
+        if len(fields) == 1 or is_partial:
+            return _for_images(source, tables)
+    if not fields:
+        return f"sk.open({where!r})"
+    table = f", table={tables[0]!r}" if tables else ""
+    return f"sk.StreamDataset({where!r}, {{{', '.join(fields)}}}{table})"
+
+
+def _for_images(source: FileSet, tables: list[str]) -> str:
+    options = next(_ways_to_label(source, tables))
+    arguments = "".join(f", {name}={value!r}" for name, value in options.items())
+    return f"sk.ImageDataset({source.location.rstrip('/')!r}{arguments})"
+
+
+def _ways_to_label(source: FileSet, tables: list[str]) -> Iterator[Options]:
+    """Those that work, the best first."""
+    by_folder, training = _tried(source), None
+    with contextlib.suppress(StreamkitError):
+        training = source.under(find_split(source, "train")[0])
+    parts = [(source, {}), *([(training, {"split": "train"})] if training is not None else [])]
+    fewest = 0.9 * len(by_folder.keys) if by_folder and _has_classes(by_folder) else 1
+    leniencies: list[Options] = [{}, {"drop_unmatched": True}]
+    for table, more, (files, split) in itertools.product(tables[:_MOST_TABLES], leniencies, parts):
+        for options in _ways_to_read(files, table, more):
+            if (found := _tried(files, **options)) and len(found.keys) >= fewest:
+                yield options | split
+    yield from (split for files, split in parts if _tried(files))
+    yield {"labels": None}
+
+
+def _ways_to_read(source: FileSet, table: str, more: Options) -> Iterator[Options]:
+    if (found := _tried(source, table, target=False, **more)) is None:
+        return
+    yield {"labels": table, **more}
+    named = [name for name in found.columns if _LABEL_WORDS.search(name)]
+    for name in named if len(found.columns) > 1 else found.columns:
+        is_text = not isinstance(found.columns[name], np.ndarray)
+        for target in [name, f"tags:{name}"] if is_text else [name]:
+            yield {"labels": table, "target": target, **more}
+    if not _has_classes(_tried(source)):
+        yield {"labels": table, "target": False, **more}
+
+
+def _tried(
+    source: FileSet, labels: str = "auto", target: Any = None, drop_unmatched: bool = False
+) -> Catalog | None:
+    with contextlib.suppress(StreamkitError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return label_images(
+            source, labels, key=None, target=target, classes=None, drop=drop_unmatched
+        )[1]
+    return None
+
+
+def _has_classes(catalog: Catalog | None) -> bool:
+    return catalog is not None and len(catalog.classes) > 1
+
+
+def _kind_of(name: str) -> str | None:
+    decoder = decoder_for(name)
+    return decoder.name if decoder else None
+
+
+def _training_first(name: str) -> tuple[bool, int]:
+    return "train" not in name.lower(), len(name)
+
+
+def _fields(source: FileSet) -> tuple[list[str], int]:
+    """An entry of `fields` for each family of files that share keys, and how many files that is."""
+    # A family is a suffix, such as "_mask.png" or ".cls", or else a folder and an extension.
+    by_suffix: dict[str, set[str]] = collections.defaultdict(set)
+    by_folder: dict[str, set[str]] = collections.defaultdict(set)
+    for name in source.names[:200_000]:
+        if _kind_of(name):
+            folder, slash, file = name.rpartition("/")
+            tail = re.search(
+                r"(_(mask|seg|gt|t1|t1ce|t2|flair)|\.[a-z]\w*|\.\d(?=\.npy|\.json))*$",
+                file,
+                re.IGNORECASE,
+            )
+            suffix = tail[0] if tail and tail[0] != file else ending(file)
+            stem = file[: len(file) - len(suffix)]
+            by_suffix["{key}" + suffix].add(folder + slash + stem)
+            by_folder[f"{folder}{slash}{{key}}{suffix}"].add(stem)
+    if not by_suffix:
+        return [], 0
+    for families in (by_suffix, by_folder):
+        largest = max(families.values(), key=len)
+        patterns = [p for p, keys in families.items() if len(keys & largest) > 0.9 * len(largest)]
+        # Class folders often hold the same names, so folders pair up only with masks or volumes.
+        if len(patterns) > 1 and (families is by_suffix or any(map(_is_mask, patterns))):
+            return list(map(_entry, patterns)), sum(len(families[one]) for one in patterns)
+    commonest = max(by_suffix, key=lambda pattern: len(by_suffix[pattern]))
+    return [_entry(commonest)], len(by_suffix[commonest])
+
+
+def _is_mask(pattern: str) -> bool:
+    return bool(re.search("mask|seg|label|annot|_gt", pattern, re.IGNORECASE))
+
+
+def _entry(pattern: str) -> str:
+    kind = _kind_of(pattern)
+    folder, _, suffix = pattern.partition("{key}")
+    name = (
+        suffix[1 : len(suffix) - len(ending("x" + suffix))]
+        or folder.rstrip("/").rpartition("/")[2]
+        or kind
+    )
+    if kind == "image" and _is_mask(pattern):
+        return f"{name!r}: sk.Field({pattern!r}, decode='mask')"
+    return f"{name!r}: {pattern!r}"

@@ -1,0 +1,116 @@
+"""Masks from bytes: class numbers, however they were stored."""
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+
+from streamkit.decode import png
+from streamkit.decode.image import ImageOptions, decode_stored
+from streamkit.decode.opening import blaming
+from streamkit.errors import LabelError
+
+# New numbers for a mask's stored numbers, or for its colours.
+MaskMapping = Mapping[int, int] | Mapping[tuple[int, ...], int]
+
+# Lossy compression moves a value in an even area by less than this, though by more at an edge.
+_DRIFT = 24
+_EVEN_AREA = 4
+# More colours or greys than this under an alpha channel are a picture, and not classes.
+_MOST_CLASSES = 64
+
+
+def decode_mask(
+    data: bytes, name: str, options: ImageOptions, mapping: MaskMapping | None
+) -> np.ndarray:
+    """The stored numbers, with no palette applied. `mapping` replaces numbers or colours."""
+    by_colour = any(isinstance(key, tuple) for key in mapping or ())
+    values, is_lossy = None if by_colour else png.plain_indices(data, name), False
+    if values is None:
+        with blaming(name, "a mask"):
+            values, is_lossy = decode_stored(data, name, options.exif, by_colour)
+    if values.ndim == 3 and not by_colour:
+        values = _one_channel(values, name, _DRIFT if is_lossy else 0)
+    if values.dtype == bool:
+        values = values != 0  # Pillow stores True as 255
+    if is_lossy:
+        values = _snapped(values, name, mapping) if mapping else _unsnapped(values, name)
+    wide = values.itemsize > 1 or any(not 0 <= new < 256 for new in (mapping or {}).values())
+    kept = values[..., 0] if by_colour else values
+    mask = kept.astype(np.float32 if kept.dtype.kind == "f" else np.int32 if wide else np.uint8)
+    if not mapping:
+        return mask
+    unknown = np.full(mask.shape, by_colour)
+    for old, new in mapping.items():
+        where = (values == old).all(axis=2) if by_colour else values == old
+        mask[where], unknown[where] = new, False
+    if unknown.any():
+        stray = tuple(values[unknown][0].tolist())
+        raise LabelError(f"{name} has the colour {stray}, which mapping= lacks. Add it.")
+    return mask
+
+
+def _one_channel(values: np.ndarray, name: str, drift: int) -> np.ndarray:
+    has_alpha = values.shape[2] in (2, 4)
+    colour = values[..., :-1] if has_alpha else values
+    is_grey = bool(np.ptp(colour, axis=2).max() <= drift)
+    if has_alpha and values[..., -1].min() < 255 and _is_no_mask(colour):
+        return values[..., -1]
+    if not is_grey:
+        raise LabelError(
+            f"{name} is a mask in colours, which have no class numbers. Give them some: "
+            "sk.Field(..., mapping={(0, 0, 0): 0, (128, 0, 0): 1})."
+        )
+    return colour[..., colour.shape[2] // 2]
+
+
+def _is_no_mask(colour: np.ndarray) -> bool:
+    """Whether it is one colour throughout, or a photograph: then the alpha channel is the mask."""
+    if (colour == colour[0, 0]).all():
+        return True
+    is_grey = (colour == colour[..., :1]).all()
+    packed = colour.astype(np.int64) @ (256 ** np.arange(colour.shape[2]))
+    return not is_grey and len(np.unique(packed)) > _MOST_CLASSES
+
+
+def _unsnapped(values: np.ndarray, name: str) -> np.ndarray:
+    if (np.diff(np.unique(values)) == 1).sum() > 2:
+        folder = name.rpartition("/")[0]  # so that Python shows it once, and not for each file
+        warnings.warn(
+            f"The masks in {folder} are JPEGs or otherwise lossy, which has blurred their values. "
+            "List the true ones, as in sk.Field(..., mapping={0: 0, 255: 1}).",
+            stacklevel=2,
+        )
+    return values
+
+
+def _snapped(values: np.ndarray, name: str, mapping: MaskMapping) -> np.ndarray:
+    """Each value becomes the nearest that `mapping` lists, or 0."""
+    is_grey = values.ndim == 2
+    levels = np.array(sorted({0, *mapping}) if is_grey else list(mapping)).reshape(
+        -1, 1 if is_grey else 3
+    )
+    pixels = np.atleast_3d(values).astype(np.int16)
+    nearest, distance = (
+        np.zeros(values.shape[:2], np.uint8),
+        np.full(values.shape[:2], 999, np.int16),
+    )
+    for position, level in enumerate(levels.astype(np.int16)):
+        own = np.abs(pixels - level).max(axis=2)
+        nearest[own < distance] = position
+        np.minimum(distance, own, out=distance)
+    is_complete = is_grey and 0 in mapping and len(mapping) > 1
+    if not is_complete and (stray := _even_stray(values, distance > 2 * _DRIFT)) is not None:
+        raise LabelError(
+            f"{name} has an area of about {stray}, which mapping= lacks. Its compression is "
+            "lossy, so each pixel takes the nearest value that is listed. List them all."
+        )
+    return levels.astype(np.uint8)[nearest].reshape(values.shape)
+
+
+def _even_stray(values: np.ndarray, is_far: np.ndarray) -> object:
+    """A value that is far from all that are listed, over a whole area and not only at an edge."""
+    rows, columns = (side // _EVEN_AREA for side in is_far.shape)
+    blocks = is_far[: rows * _EVEN_AREA, : columns * _EVEN_AREA]
+    whole = np.argwhere(blocks.reshape(rows, _EVEN_AREA, columns, _EVEN_AREA).all(axis=(1, 3)))
+    return values[tuple(whole[len(whole) // 2] * _EVEN_AREA)].tolist() if len(whole) else None

@@ -1,0 +1,53 @@
+"""Sources that hold ``train/``, ``val/`` and the like."""
+
+import posixpath
+import re
+
+from streamkit.errors import SourceError
+from streamkit.sources.fileset import FileSet
+from streamkit.util.text import examples
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def split_in(name: str) -> str | None:
+    """Which split a folder such as ``seg_train`` or ``val2017`` may be."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((SPLITS[word] for word in words if word in SPLITS), None)
+
+
+def find_split(source: FileSet, split: str) -> tuple[str, list[str]]:
+    """The shallowest folder that is `split`, by that name or another, and the splits beside it."""
+    folders = _folders(source)
+    for depth in sorted({folder.count("/") for folder in folders}):
+        level = {one: posixpath.basename(one) for one in folders if one.count("/") == depth}
+        found = [one for one, name in level.items() if name.lower() == split.lower()]
+        if not found and (meant := SPLITS.get(split.lower())):
+            found = [one for one, name in level.items() if split_in(name) == meant]
+        if len(found) > 1:
+            raise SourceError(
+                f"In {source.location}, split={split!r} could be {examples(found)}. Add the one "
+                "that is meant to the path."
+            )
+        if found:
+            parent = posixpath.dirname(found[0])
+            beside = [one for one in level if posixpath.dirname(one) == parent]
+            return found[0], [one for one in beside if one == found[0] or split_in(level[one])]
+        if any(name.lower() in SPLITS for name in level.values()):
+            break  # deeper folders are classes, one of which may be called "test"
+    real = [one for one in folders if split_in(posixpath.basename(one))]
+    choices = f"Its splits are {examples(real)}" if real else "It has no folders such as train/"
+    raise SourceError(f"{source.location} has no split {split!r}. {choices}.")
+
+
+def _folders(source: FileSet) -> list[str]:
+    found: set[str] = set()
+    for folder in {name.rpartition("/")[0] for name in source.names}:
+        while folder and "/." not in f"/{folder}":
+            found.add(folder)
+            folder = folder.rpartition("/")[0]
+    return sorted(found)

@@ -14,7 +14,7 @@ from streamkit.cli.survey import ARCHIVES, TABLES, ending
 from streamkit.decode.decoders import decoder_for
 from streamkit.errors import StreamkitError
 from streamkit.records import layout
-from streamkit.records.images import label_images
+from streamkit.records.image_labels import label_images
 from streamkit.records.split_folders import find_split
 from streamkit.sources.fileset import FileSet
 from streamkit.sources.locate import open_files

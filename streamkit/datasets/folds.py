@@ -20,7 +20,9 @@ from streamkit.memory.release import release_and_scan
 from streamkit.records.foreign import ForeignRecords, require_map_style
 from streamkit.records.foreign_labels import MapDataset, catalog_of
 from streamkit.sampling import splits
+from streamkit.tables.ids import Matcher
 from streamkit.transforms.step import Transform
+from streamkit.util.names import Names
 from streamkit.util.text import examples
 
 # One value for each sample: a column's name, a function of the key, or the values themselves.
@@ -169,6 +171,8 @@ def _values(dataset: BaseDataset, given: PerSample, argument: str) -> np.ndarray
         given = pipeline.records.column(given).take(pipeline.rows)
     elif callable(given):
         given = [given(key) for key in dataset.keys]
+    elif hasattr(given, "iloc") and given.index.dtype.kind not in "iu":  # type: ignore[attr-defined]
+        given = _by_index(dataset, given, argument)
     values = np.asarray(given if hasattr(given, "__array__") else list(given))
     if values.ndim == 0 or len(values) != len(dataset):
         raise LabelError(
@@ -181,6 +185,22 @@ def _values(dataset: BaseDataset, given: PerSample, argument: str) -> np.ndarray
             keys = examples(dataset.keys.take(np.array(blank)))
             raise LabelError(f"{argument}= has no value for {keys}. Fill those in.")
     return values.astype(str) if values.dtype == object else values
+
+
+def _by_index(dataset: BaseDataset, series: Any, argument: str) -> Iterable[object]:
+    """A Series whose index is text is matched to the keys, as a table's ids are to files."""
+    if isinstance(dataset.__streamkit_pipeline__().records, ForeignRecords):
+        return series  # its samples have no names to go by
+    index = Names.of(map(str, series.index))
+    rows = Matcher(index, None).find(dataset.keys)
+    if len(index) == len(dataset) and index == dataset.keys:
+        return series
+    if (rows < 0).any():
+        raise LabelError(
+            f"The index of {argument}= does not have {examples(dataset.keys.take(rows < 0), 3)} "
+            "exactly once. Index it by dataset.keys, or pass .to_numpy() if it is in their order."
+        )
+    return series.iloc[rows]
 
 
 def _codes(values: np.ndarray) -> np.ndarray:

@@ -14,13 +14,14 @@ from streamkit.pipeline.cached_stage import Origin
 from streamkit.pipeline.labels import ArrayTargets, Labels
 from streamkit.pipeline.pipeline import Pipeline
 from streamkit.pipeline.skipping import FaultPolicy
-from streamkit.records.images import ImageRecords, label_images
+from streamkit.records.image_labels import GivenLabels, label_images, listed_images
+from streamkit.records.images import ImageRecords
 from streamkit.records.layout import classes_across
 from streamkit.records.split_folders import find_split
 from streamkit.settings import Size
 from streamkit.sources.locate import Location, open_files
 from streamkit.tables.catalog import Classes
-from streamkit.tables.joining import TableSource, TargetColumns
+from streamkit.tables.joining import TargetColumns
 from streamkit.transforms.plan import PlanOptions
 from streamkit.transforms.step import Transform
 
@@ -29,12 +30,13 @@ class ImageDataset(BaseDataset):
     """``(image, label)`` pairs, read in place. It stands in for torchvision's ``ImageFolder``.
 
     Args:
-        source: A `Source`, or anything that `sk.open` takes.
+        source: A `Source`, anything that `sk.open` takes, or a list of image paths.
         transform: Gets an RGB PIL image; albumentations gets its array, and MONAI floats. Without
             one, the image is a ``uint8`` tensor, channels first. `explain` says what is cached.
         target_transform: Gets the label.
         labels: ``"auto"`` for class folders, None for no labels (each is -1), a function of the
-            file's name, or a table (a path or DataFrame), whose order the samples then follow.
+            file's name, a list or array with a value for each image, or a table (a path, DataFrame
+            or dict), whose order the samples then follow.
         key: The table's column of ids. Default: the one that matches the files.
         target: The table's column of labels, or a list of columns. Default: the only other one.
         drop_unmatched: Drop table rows that have no file or no label, instead of raising.
@@ -54,6 +56,7 @@ class ImageDataset(BaseDataset):
         cache_key: Keep what `prepare` gives on disk, under this name, across restarts. Change it
             whenever `prepare` changes.
         split: One of folders such as ``train/`` and ``val/``. Their classes are numbered alike.
+        encoding: The table's, where it is not UTF-8 or UTF-16.
 
     Example::
 
@@ -67,7 +70,7 @@ class ImageDataset(BaseDataset):
         transform: Transform = None,
         target_transform: Callable[..., object] | None = None,
         *,
-        labels: "TableSource | Callable[[str], object] | None" = "auto",
+        labels: GivenLabels = "auto",
         key: str | None = None,
         target: TargetColumns = None,
         classes: Classes | None = None,
@@ -83,18 +86,28 @@ class ImageDataset(BaseDataset):
         prepare: Transform = None,
         cache_key: str | None = None,
         split: str | None = None,
+        encoding: str | None = None,
     ) -> None:
         if keep_depth and (size or background is not None):
             raise ValueError("size= and background= work on 8 bits, so not with keep_depth=True.")
         Image.new("RGBA", (1, 1), background)  # an unknown colour is no fault of a file
-        files = open_files(source)
+        files, listed = listed_images(source) or (open_files(source), None)
+        if split is not None and listed is not None:
+            raise ValueError("split= picks a folder, so it is not for a list of images.")
         if split is not None:
             folder, splits = find_split(files, split)
             if classes is None and isinstance(labels, str) and labels == "auto":
                 classes = classes_across(files, folder, splits)
             files = files.under(folder)
         members, catalog = label_images(
-            files, labels, key=key, target=target, classes=classes, drop=drop_unmatched
+            files,
+            labels,
+            key=key,
+            target=target,
+            classes=classes,
+            drop=drop_unmatched,
+            encoding=encoding,
+            listed=listed,
         )
         options = ImageOptions(size, bool(exif), bool(keep_depth), background)
         origin = Origin(

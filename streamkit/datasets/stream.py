@@ -14,7 +14,8 @@ from streamkit.records.split_folders import find_split
 from streamkit.settings import Size
 from streamkit.sources.locate import Location, open_files
 from streamkit.tables.catalog import Classes
-from streamkit.tables.joining import TableSource, TargetColumns
+from streamkit.tables.finding import TableSource
+from streamkit.tables.joining import TargetColumns
 from streamkit.transforms.plan import PlanOptions
 from streamkit.transforms.step import Transform
 
@@ -43,6 +44,7 @@ class StreamDataset(BaseDataset):
         max_skipped: How many may be skipped. Default: 1% of the samples, and at least 100.
         fast: Allow other pixel arithmetic, such as OpenCV's, with the same random choices.
         split: One of folders such as ``train/`` and ``val/``, within which the patterns match.
+        encoding: The table's, where it is not UTF-8 or UTF-16.
 
     Example::
 
@@ -70,6 +72,7 @@ class StreamDataset(BaseDataset):
         max_skipped: int | None = None,
         fast: bool = False,
         split: str | None = None,
+        encoding: str | None = None,
     ) -> None:
         if not isinstance(fields, Mapping) or not fields or "key" in fields:
             raise ValueError(
@@ -93,6 +96,7 @@ class StreamDataset(BaseDataset):
                 classes=classes,
                 drop=drop_unmatched,
                 grouped=group_rows,
+                encoding=encoding,
             )
         if callable(target):
             matched.label(target, classes)

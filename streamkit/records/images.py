@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -11,13 +11,10 @@ from streamkit.decode import image
 from streamkit.decode.decoders import DECODERS
 from streamkit.decode.image import ImageOptions, SpareResolution
 from streamkit.decode.pixels import Pixels
-from streamkit.errors import LabelError, SampleError
-from streamkit.records import layout
+from streamkit.errors import SampleError
 from streamkit.records.records import FileColumn, Records
 from streamkit.sources.fileset import FileSet
-from streamkit.tables import joining
-from streamkit.tables.catalog import Catalog, Classes, encode
-from streamkit.tables.joining import TableSource, TargetColumns
+from streamkit.tables.catalog import Catalog
 from streamkit.util import stopwatch
 
 # Files up to this size are worth decoding together.
@@ -101,32 +98,3 @@ class ImageRecords(Records[bytes]):
     def slots(self, rows: np.ndarray) -> np.ndarray:
         """By file, so that datasets with other labels or another order share one cache."""
         return self._members[rows]
-
-
-def label_images(
-    files: FileSet,
-    labels: "TableSource | Callable[[str], object] | None",
-    *,
-    key: str | None,
-    target: TargetColumns,
-    classes: Classes | None,
-    drop: bool,
-) -> tuple[np.ndarray, Catalog]:
-    """The images' positions in `files`, and their catalog."""
-    by_folder = isinstance(labels, str) and labels == "auto"
-    has_table = not (by_folder or labels is None or callable(labels))
-    if not has_table and (key is not None or target is not None):
-        raise LabelError("key= and target= name columns of a table. Pass it as labels=.")
-    if by_folder:
-        return layout.by_folder(files, classes)
-    members = layout.find_samples(files) if callable(labels) else layout.find_images(files)
-    keys = files.names.take(members)
-    if labels is None:
-        return members, Catalog.unlabelled(keys, classes)
-    if callable(labels):
-        values = [labels(name) for name in keys]
-        return members, Catalog(keys, *encode(values, keys, classes, "The labels= function"))
-    picked, catalog = joining.join(
-        labels, files, keys, key=key, target=target, classes=classes, drop=drop
-    )
-    return members[picked], catalog

@@ -1,5 +1,6 @@
 """Samples made of several files that share a key, and of a table's rows."""
 
+import copy
 import hashlib
 import warnings
 from collections.abc import Mapping
@@ -90,7 +91,9 @@ class JoinedRecords(Records[Files]):
         table, bounds = self._matched.groups or (self.catalog, np.zeros(0))
         own = {"": table.keys, " targets": self.catalog.targets, " bounds": bounds}
         for label, values in [*table.columns.items(), *own.items()]:
-            if isinstance(values, np.ndarray):
+            if isinstance(values, np.ndarray) and values.dtype.hasobject:
+                flat = ascii([np.asarray(cell, object).tolist() for cell in values]).encode()
+            elif isinstance(values, np.ndarray):
                 flat = values.dtype.str.encode() + values.tobytes()
             else:
                 flat = ascii(list(values)).encode()
@@ -179,4 +182,6 @@ def _usual_decoder(name: str, field: Field, files: FileSet, members: np.ndarray)
 
 def _plain(value: object) -> object:
     """A Python number, except for float32, which should stay that in a batch."""
+    if isinstance(value, list | np.ndarray):  # the user's own cell, which a transform may change
+        return copy.deepcopy(value)
     return value.item() if isinstance(value, np.generic) and value.dtype != np.float32 else value

@@ -9,9 +9,9 @@ import numpy as np
 from streamkit.decode.image import EXTENSIONS
 from streamkit.errors import LabelError, SourceError
 from streamkit.records import strays
-from streamkit.records.split_folders import SPLITS, split_in
 from streamkit.sources.fileset import FileSet
 from streamkit.tables.catalog import Catalog, Classes, class_list, number_classes
+from streamkit.tables.split_names import SPLITS, split_in
 from streamkit.util.names import Names
 from streamkit.util.text import examples
 

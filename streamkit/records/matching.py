@@ -1,5 +1,6 @@
 """Finding each sample's files by pattern, and its rows in a table."""
 
+import dataclasses
 import os
 import re
 import warnings
@@ -14,6 +15,7 @@ from streamkit.sources.fileset import FileSet
 from streamkit.sources.locate import open_files
 from streamkit.tables import joining
 from streamkit.tables.catalog import Catalog, Classes, encode
+from streamkit.tables.finding import TableSource
 from streamkit.util.names import Names
 from streamkit.util.text import examples
 
@@ -56,7 +58,7 @@ class Matched:
 
     def join(
         self,
-        table: joining.TableSource,
+        table: TableSource,
         main: FileSet,
         *,
         key: str | None,
@@ -64,6 +66,7 @@ class Matched:
         classes: Classes | None,
         drop: bool,
         grouped: bool,
+        encoding: str | None,
     ) -> None:
         """Keep the samples that the table lists, in its order."""
         picked, catalog = joining.join(
@@ -77,6 +80,7 @@ class Matched:
             infer_target=False,
             drop=drop,
             repeats=grouped,
+            encoding=encoding,
         )
         if grouped:
             _, firsts, groups = np.unique(picked, return_index=True, return_inverse=True)
@@ -84,7 +88,11 @@ class Matched:
             firsts = np.sort(firsts)
             bounds = np.cumsum([0, *np.bincount(groups)[groups[firsts]]])
             self.groups = catalog.take(order), bounds
-            picked, catalog = picked[firsts], catalog.take(firsts)
+            targets = _one_for_each_group(self.groups[0], bounds, target)
+            picked, catalog = (
+                picked[firsts],
+                dataclasses.replace(catalog.take(firsts), targets=targets),
+            )
         self.members = {name: members[picked] for name, members in self.members.items()}
         self.catalog = catalog
         self.labelled = target is not None and target is not False
@@ -102,6 +110,21 @@ class Matched:
             if members.min() >= 0:
                 return self.files[name].names.take(members)
         return self.catalog.keys
+
+
+def _one_for_each_group(rows: Catalog, bounds: np.ndarray, target: object) -> np.ndarray:
+    """The tags of all its rows, or the label on which they agree."""
+    starts = bounds[:-1]
+    most, least = np.fmax.reduceat(rows.targets, starts), np.fmin.reduceat(rows.targets, starts)
+    are_tags = rows.targets.ndim == 2 and np.isin(rows.targets, (0, 1)).all()
+    differ = (most > least).reshape(len(starts), -1).any(axis=1)
+    if differ.any() and not are_tags:
+        raise LabelError(
+            f"The rows of {examples(rows.keys.take(starts[differ]), 3)} differ in {target!r}, so "
+            'they have no one label. Write "tags:" before the column\'s name to get them all, or '
+            "leave out target= and take the list from each sample."
+        )
+    return most
 
 
 def _complete_keys(

@@ -1,23 +1,11 @@
 """Sources that hold ``train/``, ``val/`` and the like."""
 
 import posixpath
-import re
 
 from streamkit.errors import SourceError
 from streamkit.sources.fileset import FileSet
+from streamkit.tables.split_names import SPLITS, split_in
 from streamkit.util.text import examples
-
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
-
-def split_in(name: str) -> str | None:
-    """Which split a folder such as ``seg_train`` or ``val2017`` may be."""
-    words = re.findall("[a-z]+", name.lower())
-    return next((SPLITS[word] for word in words if word in SPLITS), None)
 
 
 def find_split(source: FileSet, split: str) -> tuple[str, list[str]]:

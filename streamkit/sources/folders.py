@@ -1,11 +1,12 @@
 """Listing and reading a folder."""
 
+import contextlib
 import errno
 import hashlib
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from streamkit.net.retry import Transient
@@ -23,12 +24,14 @@ _UNREACHABLE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EP
 class FolderReader(Reader):
     """Listed afresh each time, since only a listing shows whether a folder has changed."""
 
-    def __init__(self, root: str, location: str) -> None:
+    def __init__(self, root: str, location: str, only: Sequence[str] | None = None) -> None:
+        """With `only`, it has those of these files that exist, and looks at no others."""
         self.root, self._may_recover = root, files.is_network(root)
         builder, state = IndexBuilder(location, "size"), hashlib.sha256()
         skipped: list[str] = []
         with progress.bar(f"Listing {location}", None, unit=" files") as bar:
-            for name, status in _walk(root, location, skipped):
+            found = _walk(root, location, skipped) if only is None else _those_found(root, only)
+            for name, status in found:
                 builder.add(name, status.st_size)
                 # The change time shows files that were swapped, or copied with their old times.
                 times = f"{status.st_mtime_ns} {status.st_ctime_ns}"
@@ -64,6 +67,12 @@ class FolderReader(Reader):
 
     def _path(self, row: int) -> str:
         return f"{self.root}{os.sep}{self.index.names[row]}"
+
+
+def _those_found(root: str, names: Sequence[str]) -> Iterator[tuple[str, os.stat_result]]:
+    for name in names:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            yield name, os.stat(os.path.join(root, name))
 
 
 class _WholeFile(Window):

@@ -1,34 +1,35 @@
 """Joining a label table to files."""
 
-import os
+import itertools
 import re
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from streamkit.errors import LabelError, SourceError
-from streamkit.sources import locate, nested
+from streamkit.errors import LabelError
 from streamkit.sources.fileset import FileSet
 from streamkit.tables.catalog import Catalog, Classes
+from streamkit.tables.finding import TableSource, load
 from streamkit.tables.ids import ABSENT, AMBIGUOUS, Matcher
-from streamkit.tables.packed import unpacked
-from streamkit.tables.reading import Table, read_frame, read_table
-from streamkit.tables.targets import blank, encode_columns
+from streamkit.tables.table import Table
+from streamkit.tables.targets import blank, encode_columns, encode_sequences
 from streamkit.tables.values import to_numbers
 from streamkit.util.names import Names
 from streamkit.util.text import examples
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
 T = TypeVar("T")
-TableSource: TypeAlias = "str | os.PathLike[str] | DataFrame"
 # One column or several. None is the only other column, and False is no labels.
 TargetColumns = str | int | Iterable[str] | None
-Columns = dict[str, list[str]]
+Columns = dict[str, Names]
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
+# From this many rows, a column that counts them, or that never repeats itself, is no accident.
+_ENOUGH_TO_COUNT, _ENOUGH_TO_REPEAT = 5, 50
+
+
+class NoLabelColumn(LabelError):
+    """The table's only other column numbers or names its rows."""
 
 
 def join(
@@ -43,37 +44,52 @@ def join(
     infer_target: bool = True,
     drop: bool = False,
     repeats: bool = False,
+    encoding: str | None = None,
 ) -> tuple[np.ndarray, Catalog]:
-    """The position in `names` of each row that is kept, in the table's order, and their catalog."""
-    read, where = _load(table, source)
-    matcher = Matcher(names, aliases)
+    """The position in `names` of each row that is kept, in the table's order, and their catalog.
+
+    With `repeats`, the rows of one file need not agree.
+    """
+    read, where = load(table, source, encoding)
+    matcher = Matcher(names, aliases, source.location)
     columns = _named(read, matcher, where)
-    ids = _infer_key(columns, matcher, where) if key is None else find_column(columns, key, where)
-    parsed = any(read.columns[i] is ids for i in read.parsed)
+    typed = {n: read.typed[i] for i in read.typed for n in columns if columns[n] is read.columns[i]}
+    keyed = {name: cells for name, cells in columns.items() if name not in typed} or columns
+    ids = _infer_key(keyed, matcher, where) if key is None else find_column(columns, key, where)
     others = {n: c for n, c in columns.items() if c is not ids and not _UNNAMED.fullmatch(n)}
     kind, chosen = _choose(columns, others, target, infer_target, where)
+    lists = [typed[name] for name in chosen if name in typed and _are_sequences(typed[name])]
+    sequences = lists[0] if lists and kind in ("", "tags") else None
+    if target is None and sequences is None:
+        _refuse_numbers_of_rows(chosen, where)
 
     found = matcher.find(ids)
-    if parsed:  # 7 may have been 007
+    if any(read.columns[i] is ids for i in read.parsed):  # 7 may have been 007
         found[[matcher.padded(id_) is not None for id_ in ids]] = AMBIGUOUS
     empty = np.zeros(len(ids), bool)
-    for cells in chosen.values():
-        empty |= blank(cells, read.separator)
+    if sequences is not None:
+        empty[:] = [cell is None for cell in sequences]
+    elif kind != "list" or drop:  # among several findings, a blank is NaN
+        for cells in chosen.values():
+            empty |= blank(cells, read.separator)
     rows = _keep(ids, found, empty, matcher, drop, where)
-    keys, picked = Names.of(_take(ids, rows)), found[rows]
-    if not repeats and (twice := np.bincount(picked)[picked] > 1).any():
-        raise LabelError(
-            f"{where} has several rows for one file: {examples(keys.take(twice))}. Keep one row "
-            "for each, or use StreamDataset with group_rows=True."
-        )
+    del matcher
+    keys, picked = ids.take(rows), found[rows]
+    if not repeats:
+        compared = chosen if infer_target else others
+        _require_agreement(picked, keys, [cells.take(rows) for cells in compared.values()], where)
 
     catalog = Catalog.unlabelled(keys, classes)
-    if chosen:
-        kept = {name: _take(cells, rows) for name, cells in chosen.items()}
+    if sequences is not None:
+        column = f"Column {next(iter(chosen))!r} of {where}"
+        catalog = Catalog(keys, *encode_sequences(sequences[rows], kind, classes, column))
+    elif chosen:
+        kept = {name: cells.take(rows) for name, cells in chosen.items()}
         catalog = Catalog(keys, *encode_columns(kept, kind, read.separator, classes, where))
     for name, cells in others.items():
-        numbers = to_numbers(cells := _take(cells, rows), read.separator)
-        catalog.columns[name] = Names.of(cells) if numbers is None else numbers
+        cells = cells if len(rows) == len(cells) else cells.take(rows)
+        values = typed[name][rows] if name in typed else to_numbers(cells, read.separator)
+        catalog.columns[name] = cells if values is None else values
     unlisted = np.ones(len(names), bool)
     unlisted[found[found >= 0]] = False
     if unlisted.any():
@@ -102,26 +118,36 @@ def _spelling(columns: Mapping[str, object], name: str, where: str) -> str:
     return alike[0]
 
 
-def _take(cells: list[str], rows: np.ndarray) -> list[str]:
-    return cells if len(rows) == len(cells) else [cells[row] for row in rows.tolist()]
+def _are_sequences(values: np.ndarray) -> bool:
+    return any(isinstance(value, list | tuple | np.ndarray) for value in values)
 
 
-def _load(table: TableSource, source: FileSet) -> tuple[Table, str]:
-    if hasattr(table, "iloc") and hasattr(table, "columns"):
-        return read_frame(table), "the DataFrame"
-    if not isinstance(table, str | os.PathLike):
-        raise LabelError(f"A table is a path or a pandas DataFrame, not a {type(table).__name__}.")
-    where = os.fsdecode(table)
-    try:
-        data = locate.read_file(where)
-    except SourceError as error:
-        if (near := nested.nearby(source, where.replace("\\", "/"))) is None:
-            raise LabelError(
-                f"The table {where} is not in or above {source.location}, and cannot be read "
-                f"from here: {error}"
-            ) from None
-        data, where = near
-    return read_table(unpacked(data, where), where), where
+def _refuse_numbers_of_rows(chosen: Columns, where: str) -> None:
+    for name, cells in chosen.items():
+        counted = map(str, itertools.count(int(cells[0] == "1")))
+        counts = len(cells) >= _ENOUGH_TO_COUNT and all(map(str.__eq__, cells, counted))
+        head = cells[: 20 * _ENOUGH_TO_REPEAT]
+        is_unique = len(cells) >= _ENOUGH_TO_REPEAT and len(set(head)) == len(head)
+        is_measured = any(re.fullmatch(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?", cell) for cell in head)
+        if counts or (is_unique and not is_measured):
+            raise NoLabelColumn(
+                f"Column {name!r} of {where} has {examples(head, 3)}, which look like row numbers "
+                f"or ids. Pass target={name!r} if they are labels, or target=False for none."
+            )
+
+
+def _require_agreement(picked: np.ndarray, keys: Names, columns: list[Names], where: str) -> None:
+    """A file may have several rows, as in an oversampled table, if they say the same."""
+    (repeated,) = np.nonzero(np.bincount(picked)[picked] > 1)
+    said: dict[int, tuple[str, ...]] = {}
+    rows = zip(repeated.tolist(), *(cells.take(repeated) for cells in columns), strict=True)
+    odd = [at for at, *cells in rows if said.setdefault(picked.item(at), (*cells,)) != (*cells,)]
+    if odd:
+        raise LabelError(
+            f"{where} has several rows for one file, which differ: "
+            f"{examples(keys.take(np.array(odd)))}. Keep one row for each, or use StreamDataset "
+            "with group_rows=True."
+        )
 
 
 def _named(table: Table, matcher: Matcher, where: str) -> Columns:
@@ -133,8 +159,8 @@ def _named(table: Table, matcher: Matcher, where: str) -> Columns:
         # A column that pandas calls 0 is no reason to take a header for a row.
         if name and all(header) and not (name.isdecimal() and name in cells and name != header[0])
     ):
-        for name, cells in zip(header, table.columns, strict=True):
-            cells.insert(0, name)
+        pairs = zip(header, table.columns, strict=True)
+        table.columns = [Names.joined([Names.of([name]), cells]) for name, cells in pairs]
         header = [str(i) for i in range(len(header))]
     columns: Columns = {}
     for i, (name, cells) in enumerate(zip(header, table.columns, strict=True)):
@@ -147,7 +173,7 @@ def _named(table: Table, matcher: Matcher, where: str) -> Columns:
     return columns
 
 
-def _infer_key(columns: Columns, matcher: Matcher, where: str) -> list[str]:
+def _infer_key(columns: Columns, matcher: Matcher, where: str) -> Names:
     """The column that names the most files, unless another names about as many different ones."""
     length = len(next(iter(columns.values())))
     for step in (1 + length // 2000, 1):
@@ -203,7 +229,7 @@ def _choose(
 
 
 def _keep(
-    ids: list[str], found: np.ndarray, empty: np.ndarray, matcher: Matcher, drop: bool, where: str
+    ids: Names, found: np.ndarray, empty: np.ndarray, matcher: Matcher, drop: bool, where: str
 ) -> np.ndarray:
     """The rows with one file and a label."""
     faults = {
@@ -211,7 +237,7 @@ def _keep(
         "an ambiguous id": found == AMBIGUOUS,
         "an empty label": empty & (found >= 0),
     }
-    bad = {fault: _take(ids, np.flatnonzero(rows)) for fault, rows in faults.items() if rows.any()}
+    bad = {fault: ids.take(rows) for fault, rows in faults.items() if rows.any()}
     rows = np.flatnonzero((found >= 0) & ~empty)
     if not bad:
         return rows
@@ -220,10 +246,10 @@ def _keep(
     hints = ""
     if "no file" in bad:
         hints += f" The files are {examples(matcher.names, 3)}."
-    for id_ in bad.get("an ambiguous id", [])[:1]:
+    for id_ in bad.get("an ambiguous id", ())[:1]:
         if len(files := [matcher.names[i] for i in matcher.candidates(id_)]) > 1:
             hints += f" {id_!r} could be {examples(files, 3)}: open one folder, or give paths."
-    hints += _zeros(_take(ids, np.flatnonzero(found < 0)[:100]), matcher)
+    hints += _zeros(ids.take(np.flatnonzero(found < 0)[:100]), matcher)
     if drop and len(rows):
         warnings.warn(f"Dropped {count} of {where}: {report}.{hints}", stacklevel=5)
         return rows
@@ -231,7 +257,7 @@ def _keep(
     raise LabelError(f"{count} of {where} cannot be used: {report}.{hints} Correct them{way_out}.")
 
 
-def _zeros(ids: list[str], matcher: Matcher) -> str:
+def _zeros(ids: Iterable[str], matcher: Matcher) -> str:
     for id_ in ids:
         if (at := matcher.padded(id_)) is not None:
             return (

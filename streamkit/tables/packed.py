@@ -7,7 +7,7 @@ import zipfile
 from streamkit.errors import LabelError
 
 # Far above any table whose cells would fit in a notebook's RAM.
-_LARGEST = 1 << 30
+LARGEST = 1 << 30
 
 
 def unpacked(data: bytes, where: str) -> bytes:
@@ -17,13 +17,13 @@ def unpacked(data: bytes, where: str) -> bytes:
     try:
         with gzip.open(io.BytesIO(data)) if data[0] == 0x1F else _member(data, where) as file:
             table = bytearray()
-            while len(table) <= _LARGEST and (block := file.read(1 << 20)):
+            while len(table) <= LARGEST and (block := file.read(1 << 20)):
                 table += block
     except (LabelError, MemoryError):
         raise
     except Exception as error:  # each compression method has exceptions of its own
         raise LabelError(f"{where} cannot be unpacked ({error}). Get a new copy.") from None
-    if len(table) > _LARGEST:
+    if len(table) > LARGEST:
         raise LabelError(f"{where} unpacks to over 1 GiB. Pass the columns needed as a DataFrame.")
     return bytes(table)
 

@@ -1,88 +1,100 @@
-"""Tables, as people save them, read into columns of text."""
+"""Tables as people save them: which format the bytes are in, and their text."""
 
-import codecs
-import contextlib
 import csv
 import io
 import itertools
 import json
 import re
-import threading
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import warnings
+import zipfile
+
+import charset_normalizer
 
 from streamkit.errors import LabelError
+from streamkit.tables.delimited import read_delimited
+from streamkit.tables.packed import LARGEST, unpacked
+from streamkit.tables.table import SAVE, Table, as_text, from_values
+from streamkit.util.names import Names
+from streamkit.util.optional import require_package
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
-_SAMPLE = 200
-_LIMIT_LOCK = threading.Lock()
-_SAVE = "Save it as CSV in UTF-8, or read it yourself and pass the DataFrame."
-
-
-@dataclass
-class Table:
-    """Columns of text. An empty cell, and the name of an unnamed column, is ``""``."""
-
-    header: list[str]
-    columns: list[list[str]]
-    separator: str = ""  # only of delimited text, whose "header" may really be a first row
-    parsed: frozenset[int] = frozenset()  # columns that pandas had turned into numbers
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
-def read_table(data: bytes, where: str) -> Table:
-    """Read delimited text or JSON Lines."""
-    text = _text(data, where)
+def read_table(data: bytes, where: str, encoding: str | None = None) -> Table:
+    """Read delimited text, JSON Lines, Parquet or an Excel workbook's first sheet."""
+    if data.startswith(b"PK\x03\x04") and b"xl/workbook.xml" in data:
+        return read_delimited(_sheet_as_text(data, where), where)
+    data = unpacked(data, where)
+    if data.startswith(b"PAR1"):
+        return _parquet(data, where)
+    text = _text(data, where, encoding)
     if text.startswith("```"):  # copied from a chat or a README
         text = "\n" + text.partition("\n")[2].rstrip().removesuffix("```")
     if re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _records(text, where)
-    with _long_fields():
-        return _delimited(text, where)
+    return read_delimited(text, where)
 
 
-def read_frame(frame: "DataFrame") -> Table:
-    """Read a pandas DataFrame. Its index comes first, as in a file that pandas writes."""
-    index = frame.index
-    series = [index.get_level_values(level) for level in range(index.nlevels)]
-    series += [frame.iloc[:, i] for i in range(frame.shape[1])]
-    header = [str(name).strip() for name in frame.columns]
-    levels = ["" if name is None or name in header else str(name) for name in index.names]
-    header = levels + header
-    columns = [
-        ["" if gap else _cell(v) for v, gap in zip(s.tolist(), s.isna().tolist(), strict=True)]
-        for s in series
-    ]
-    if levels == [""] and series[0].dtype.kind in "iu":  # row numbers must not pass for ids
-        del header[0], columns[0], series[0]
-    parsed = frozenset(i for i, s in enumerate(series) if s.dtype.kind in "iuf")
-    return Table(header, columns, parsed=parsed)
+def _text(data: bytes, where: str, encoding: str | None) -> str:
+    if data.startswith((b"\xd0\xcf\x11\xe0", b"ARROW1")):
+        raise LabelError(f"{where} is an old spreadsheet or another binary table. {SAVE}")
+    text = _detected(data, where) if encoding is None else _decoded(data, where, encoding)
+    if text is None or "\0" in text:
+        raise LabelError(
+            f"{where} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. Name its "
+            f'encoding, as in encoding="gbk". {SAVE}'
+        )
+    return text.lstrip("\ufeff").rstrip("\x1a")
 
 
-def _cell(value: object) -> str:
-    if isinstance(value, list | tuple):
-        return " ".join(map(_cell, value))
-    return "" if value is None else str(value).strip()
+def _decoded(data: bytes, where: str, encoding: str) -> str | None:
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        return None
+    except LookupError:
+        raise ValueError(f"encoding={encoding!r}, given for {where}, is not known.") from None
 
 
-def _text(data: bytes, where: str) -> str:
-    if data.startswith((b"PAR1", b"\xd0\xcf\x11\xe0", b"ARROW1")):
-        raise LabelError(f"{where} is a spreadsheet or another binary table. {_SAVE}")
-    encodings = ["utf-8", "cp1252"]
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
-    for encoding in encodings:
-        with contextlib.suppress(UnicodeDecodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                return text.lstrip("\ufeff").rstrip("\x1a")
-    raise LabelError(f"{where} is not text in UTF-8, UTF-16 or Windows-1252. {_SAVE}")
+def _detected(data: bytes, where: str) -> str | None:
+    # Any text is welcome: ids and hashes look like noise to a detector.
+    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=10).best()
+    if found is None:
+        return None
+    text = str(found)
+    if found.encoding == "cp1252" and (cell := re.search(r"\w*[^\0-\x7f][^,;\t|\r\n]{0,30}", text)):
+        warnings.warn(
+            f"{where} is not UTF-8, so it was read as Windows-1252, which gives {cell[0]!r}. If "
+            'that is wrong, name its encoding, as in encoding="gbk"; if right, encoding="cp1252".',
+            stacklevel=2,
+        )
+    return text
+
+
+def _parquet(data: bytes, where: str) -> Table:
+    arrow, parquet = require_package("pyarrow"), require_package("pyarrow.parquet")
+    try:
+        table = parquet.ParquetFile(arrow.BufferReader(data)).read()
+    except (arrow.ArrowException, OSError) as error:
+        raise LabelError(f"{where} cannot be read as Parquet ({error}). Get a new copy.") from None
+    names = [name for name in table.column_names if not name.startswith("__index_level_")]
+    return from_values(names, (table[name].to_pylist() for name in names))
+
+
+def _sheet_as_text(data: bytes, where: str) -> str:
+    """Since titles and blank rows are then passed over as in any other table."""
+    openpyxl, text = require_package("openpyxl"), io.StringIO()
+    try:
+        if sum(one.file_size for one in zipfile.ZipFile(io.BytesIO(data)).infolist()) > LARGEST:
+            raise ValueError("it unpacks to over 1 GiB")
+        book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+        (sheet := book.worksheets[0]).reset_dimensions()  # which some programs get wrong
+        csv.writer(text, delimiter="\t").writerows(sheet.iter_rows(values_only=True))
+    except MemoryError:
+        raise
+    except Exception as error:  # openpyxl raises whatever its parsers do
+        raise LabelError(f"{where} cannot be read as a spreadsheet ({error}). {SAVE}") from None
+    return text.getvalue()
 
 
 def _records(text: str, where: str) -> Table:
@@ -94,95 +106,9 @@ def _records(text: str, where: str) -> Table:
         try:
             value = decoder.decode(piece) if piece.strip() else []
         except (ValueError, RecursionError) as error:
-            raise LabelError(f"Line {line} of {where} is not JSON ({error}). {_SAVE}") from None
+            raise LabelError(f"Line {line} of {where} is not JSON ({error}). {SAVE}") from None
         records += value if isinstance(value, list) else [value]
     if not all(isinstance(record, dict) for record in records):
-        raise LabelError(f"{where} must hold one JSON object for each row. {_SAVE}")
+        raise LabelError(f"{where} must hold one JSON object for each row. {SAVE}")
     header = list(dict.fromkeys(itertools.chain.from_iterable(records)))
-    return Table(header, [[_cell(record.get(name)) for record in records] for name in header])
-
-
-@contextlib.contextmanager
-def _long_fields() -> Iterator[None]:
-    with _LIMIT_LOCK:
-        before = csv.field_size_limit(2**31 - 1)  # the limit is the whole process's
-        try:
-            yield
-        finally:
-            csv.field_size_limit(before)
-
-
-def _rows(text: str, separator: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with its line number."""
-    lines: Iterator[str] = io.StringIO(text, newline=None)
-    # Strict parsing catches an unclosed quote, but would also refuse spaces after a closed one.
-    after_quote = re.compile(rf'" +(?={re.escape(separator)}|$)')
-    if separator == " ":
-        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    elif '" ' in text:
-        lines = (after_quote.sub('"', line) for line in lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-    for row in reader:
-        if any(cells := list(map(str.strip, row))):
-            yield reader.line_num, cells
-
-
-def _layout(text: str) -> tuple[str, int, list[list[str]]]:
-    """The separator that gives most rows one width, that width, and the first rows."""
-    best: tuple[str, int, list[list[str]]] = ",", 1, []
-    score = 0.0
-    for separator in "\t;,| ":
-        if separator == " " and score:
-            break
-        rows = [row for _, row in itertools.islice(_rows(text, separator), _SAMPLE)]
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        if not widths or (widths.total() * 2 < len(rows) and len(rows[-1]) == 1):
-            continue
-        if separator == " " and len(rows[0]) == 1 and rows[0][0].isidentifier():
-            continue  # one column, of names with spaces
-        width, count = widths.most_common(1)[0]
-        if count / len(rows) > score:
-            best, score = (separator, width, rows), count / len(rows)
-    return best
-
-
-def _header(rows: list[list[str]], width: int) -> tuple[int, list[str]]:
-    """The position of the header, below any titles, and its names."""
-    for at, row in enumerate(rows[:-1]):
-        if not any(row[1:]) or row[0].startswith("# ") and len(rows[at + 1]) != len(row):
-            continue
-        if len(row) >= width:
-            return at, row
-        below = rows[at + 1 :]
-        if not any(any(other[len(row) :]) for other in below):  # trailing separators
-            return at, row
-        numbers = any(re.fullmatch(r"-?[\d.]+", cell) for cell in below[0])
-        if len(row) == width - 1 and numbers:  # R and CelebA give the ids no name
-            return at, ["", *row]
-    return len(rows) - 1, rows[-1]
-
-
-def _delimited(text: str, where: str) -> Table:
-    text = re.sub(r"\Asep=.[\r\n]", "\n", text)  # Excel's hint
-    separator, width, first = _layout(text[: 1 << 22])
-    at, header = _header(first, width) if first else (0, [])
-    cells: list[str] = []  # flat, since a million lists keep the garbage collector busy
-    line = 0
-    try:
-        for number, (line, row) in enumerate(_rows(text, separator, strict=True)):
-            if number <= at:
-                header = header or row
-                continue
-            if len(row) != len(header):
-                if any(row[len(header) :]) or separator == " ":
-                    raise LabelError(
-                        f"Line {line} of {where} has {len(row)} cells, but the header has "
-                        f"{len(header)}. Put quotes around cells that contain {separator!r}."
-                    )
-                row = (row + [""] * len(header))[: len(header)]
-            cells += row
-    except csv.Error as error:
-        raise LabelError(
-            f"{where} has a misplaced quote after line {line} ({error}). Close or double it."
-        ) from None
-    return Table(header, [cells[i :: len(header)] for i in range(len(header))], separator)
+    return Table(header, [Names.of(as_text(one.get(name)) for one in records) for name in header])

@@ -7,23 +7,26 @@ import warnings
 import numpy as np
 
 from streamkit.errors import LabelError
+from streamkit.tables import tags
 from streamkit.tables.catalog import Classes, class_list, integer_labels, number_classes
 from streamkit.tables.values import GAPS, to_numbers
+from streamkit.util.names import Names
 from streamkit.util.text import examples
 
 _TRUTH = {"true": "1", "false": "0"}
+_BOOLEANS = ("False", "True"), ("false", "true"), ("FALSE", "TRUE")
 _QUANTITY = re.compile(r"[-+($€£ ]*\d[\d ']*([.,]\d+)+[- %)$€£]*")
 
 
-def blank(cells: list[str], separator: str) -> np.ndarray:
+def blank(cells: Names, separator: str) -> np.ndarray:
     """Which cells hold no label. Among words, NA and None can be classes."""
     if (numbers := to_numbers(cells, separator)) is not None:
         return np.isnan(numbers)
-    return np.array([cell in GAPS for cell in cells], bool)
+    return np.fromiter(map(GAPS.__contains__, cells), bool, len(cells))
 
 
 def encode_columns(
-    columns: dict[str, list[str]], kind: str, separator: str, classes: Classes | None, where: str
+    columns: dict[str, Names], kind: str, separator: str, classes: Classes | None, where: str
 ) -> tuple[np.ndarray, list[str]]:
     """Targets and class names. `kind` is "list", "tags", "class", or "" to go by the cells."""
     given = class_list(classes)
@@ -32,13 +35,14 @@ def encode_columns(
             raise LabelError("With a list as target=, its columns are the classes. Omit classes=.")
         stack = [_measure(cells, name, separator, where) for name, cells in columns.items()]
         return np.stack(stack, axis=1).astype(np.float32), list(columns)
-    ((name, cells),) = columns.items()
+    ((name, column),) = columns.items()
     where = f"Column {name!r} of {where}"
     spellings = {_plain(name): name for name in given or ()}
-    cells = [spellings.get(plain := _plain(cell), plain) for cell in cells]
+    spelt = {cell: spellings.get(plain := _plain(cell), plain) for cell in set(column)}
+    cells, distinct = list(map(spelt.__getitem__, column)), set(spelt.values())
     if kind == "tags":
-        return _multi_hot(cells, given, where)
-    distinct = set(cells)
+        return tags.multi_hot(tags.split(cells), given, where)
+    given = given or next((list(pair) for pair in _BOOLEANS if distinct <= set(pair)), None)
     if given and distinct <= set(given):
         return number_classes(cells, given, where)
     numbers = to_numbers(cells, separator)
@@ -48,11 +52,8 @@ def encode_columns(
             return integer_labels(numbers.astype(np.int64), given, where)
         if not kind and not given:
             return numbers.astype(np.float32), []
-    if not kind and _look_like_tags(distinct):
-        raise LabelError(
-            f"{where} looks like tags: {examples(sorted(c for c in distinct if ' ' in c), 3)}. "
-            f'Pass target="tags:{name}" to split at spaces, or target="class:{name}" not to.'
-        )
+    if not kind:
+        tags.question(distinct, name, where)
     if not kind and not given and _look_like_numbers(distinct):
         odd = sorted(cell for cell in distinct if to_numbers([cell], "") is None)
         raise LabelError(
@@ -62,6 +63,22 @@ def encode_columns(
     if not kind and not given:
         _warn_of_near_twins(distinct, where)
     return number_classes(cells, given, where)
+
+
+def encode_sequences(
+    cells: np.ndarray, kind: str, classes: Classes | None, where: str
+) -> tuple[np.ndarray, list[str]]:
+    """From a list or array in each cell: tags if they are text, and otherwise a vector."""
+    given, rows = class_list(classes), [np.atleast_1d(cell) for cell in cells]
+    if kind == "tags" or any(row.dtype.kind in "UO" and len(row) for row in rows):
+        return tags.multi_hot(
+            [[_plain(str(tag)) for tag in row.tolist()] for row in rows], given, where
+        )
+    if len({row.shape for row in rows}) > 1:
+        raise LabelError(
+            f'{where} has lists of unlike lengths. If they are tags, write "tags:" before its name.'
+        )
+    return np.array(rows, np.float32), given or []
 
 
 def _plain(label: str) -> str:
@@ -82,8 +99,10 @@ def _warn_of_near_twins(labels: set[str], where: str) -> None:
             return
 
 
-def _measure(cells: list[str], name: str, separator: str, where: str) -> np.ndarray:
-    cells = [_TRUTH.get(cell.lower(), cell) for cell in cells]
+def _measure(column: Names, name: str, separator: str, where: str) -> np.ndarray:
+    cells = [_TRUTH.get(cell.lower(), cell) for cell in column]
+    if not any(cells):
+        return np.full(len(cells), np.nan)
     if (numbers := to_numbers(cells, separator)) is None:
         odd = sorted(cell for cell in set(cells) if to_numbers([cell], "") is None)
         raise LabelError(
@@ -91,33 +110,6 @@ def _measure(cells: list[str], name: str, separator: str, where: str) -> np.ndar
             "numbers. For classes, name one column, without a list."
         )
     return numbers
-
-
-def _multi_hot(
-    cells: list[str], given: list[str] | None, where: str
-) -> tuple[np.ndarray, list[str]]:
-    tags = " ".join(cells).split()
-    if given is None and all(tag.isdecimal() for tag in tags):
-        given = sorted(set(tags), key=lambda tag: (len(tag), tag))
-    labels, names = number_classes(tags, given, where)
-    targets = np.zeros((len(cells), len(names)), np.float32)
-    targets[np.repeat(np.arange(len(cells)), [len(cell.split()) for cell in cells]), labels] = 1
-    return targets, names
-
-
-def _look_like_tags(labels: set[str]) -> bool:
-    """Tags recombine and stand alone; the words of "golden retriever" do neither."""
-    several = [words for label in labels if len(words := label.split()) > 1]
-    vocabulary = {word for label in labels for word in label.split()}
-    if not several:
-        return False
-    partly_alone = sum(any(word in labels for word in words) for words in several)
-    return (
-        len(labels) > len(vocabulary)
-        or 2 * partly_alone > len(several)
-        or any(labels.issuperset(words) for words in several)
-        or all(word.isdecimal() for word in vocabulary)
-    )
 
 
 def _look_like_numbers(labels: set[str]) -> bool:

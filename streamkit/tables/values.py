@@ -1,6 +1,7 @@
 """Numbers from a table's cells."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,15 +16,19 @@ _TYPOGRAPHY = {c: c - 0xFEE0 for c in range(0xFF0B, 0xFF1A)} | {0x2212: 45, 0xA0
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 
 
-def to_numbers(cells: list[str], separator: str) -> np.ndarray | None:
+def to_numbers(cells: Sequence[str], separator: str) -> np.ndarray | None:
     """The cells as int64, or float64 with NaN for gaps. None if that would lose something."""
-    if all(map(_INTEGER.fullmatch, cells)):
+    first = cells[0] if len(cells) else ""
+    if first.lower() not in _MISSING and not _NUMBER.fullmatch(_ungrouped(first).replace(",", ".")):
+        return None  # without going through a column of words
+    distinct = set(cells)
+    if all(map(_INTEGER.fullmatch, distinct)):
         try:
             return np.fromiter(map(int, cells), np.int64, len(cells))
         except (OverflowError, ValueError):
             return None
     values: dict[str, float] = {}
-    for cell in set(cells):
+    for cell in distinct:
         plain = _ungrouped(cell).replace(",", ".")
         if cell.lower() in _MISSING:
             values[cell] = np.nan

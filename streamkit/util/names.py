@@ -27,12 +27,20 @@ class Names(Sequence[str]):
     def of(cls, names: Iterable[str]) -> "Names":
         if isinstance(names, Names):
             return names
+        if isinstance(names, list) and (whole := "".join(names)).isascii():
+            return cls.packed(whole.encode(), np.fromiter(map(len, names), np.int64, len(names)))
         blob, lengths = bytearray(), []
         for name in names:
             raw = encode(name)
             blob += raw
             lengths.append(len(raw))
         return cls.packed(bytes(blob), np.array(lengths, np.int64))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Names"]) -> "Names":
+        """Parts that `of` made, one after another."""
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls.packed(b"".join(part.blob for part in parts), lengths)
 
     @classmethod
     def packed(cls, blob: bytes, lengths: np.ndarray) -> "Names":

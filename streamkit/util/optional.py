@@ -10,4 +10,5 @@ def require_package(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except (ImportError, OSError):
+        name = name.partition(".")[0]
         raise SourceError(f"These files need the {name} package. Run: pip install {name}") from None

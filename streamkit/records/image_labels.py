@@ -1,0 +1,137 @@
+"""Which images are samples, and the label of each: by folder, function, values or table."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from streamkit.decode.image import EXTENSIONS
+from streamkit.errors import LabelError
+from streamkit.records import layout
+from streamkit.sources.fileset import FileSet
+from streamkit.sources.folders import FolderReader
+from streamkit.tables import joining
+from streamkit.tables.catalog import Catalog, Classes, encode
+from streamkit.tables.finding import TableSource
+from streamkit.tables.joining import TargetColumns
+
+GivenLabels: TypeAlias = (
+    "TableSource | Callable[[str], object] | Sequence[object] | np.ndarray | None"
+)
+
+
+def listed_images(source: Any) -> tuple[FileSet, np.ndarray] | None:
+    """If `source` lists images on disk: those files, and each one's position among them."""
+    if not (_is_a_series_of_values(source) and len(source)):
+        return None
+    if not all(isinstance(one, str | os.PathLike) for one in source):
+        return None
+    paths = [os.path.abspath(os.path.expanduser(one)) for one in source]
+    if not all(path.lower().endswith(EXTENSIONS) for path in paths):
+        return None
+    root = os.path.commonpath([os.path.dirname(path) for path in paths])
+    names = [os.path.relpath(path, root).replace(os.sep, "/") for path in paths]
+    files = FileSet(FolderReader(root, root, only=sorted(set(names))))
+    position = {name: at for at, name in enumerate(files.names)}
+    if lost := [name for name in names if name not in position]:
+        raise files.missing("image", lost[0])
+    return files, np.array([position[name] for name in names])
+
+
+def label_images(
+    files: FileSet,
+    labels: Any,
+    *,
+    key: str | None,
+    target: TargetColumns,
+    classes: Classes | None,
+    drop: bool,
+    encoding: str | None = None,
+    listed: np.ndarray | None = None,
+) -> tuple[np.ndarray, Catalog]:
+    """The images' positions in `files`, and their catalog. `listed` are the user's choice."""
+    by_folder = isinstance(labels, str) and labels == "auto"
+    are_values = _is_a_series_of_values(labels) and not _is_indexed_by_ids(labels)
+    has_table = not (by_folder or labels is None or callable(labels) or are_values)
+    if not has_table and (key is not None or target is not None):
+        raise LabelError("key= and target= name columns of a table. Pass it as labels=.")
+    if by_folder and listed is None:
+        return layout.by_folder(files, classes)
+    find = layout.find_samples if callable(labels) else layout.find_images
+    members = find(files) if listed is None else listed
+    keys = files.names.take(members)
+    if by_folder:
+        return members, _by_their_folders(files, members, Catalog.unlabelled(keys), classes)
+    if labels is None:
+        return members, Catalog.unlabelled(keys, classes)
+    if callable(labels):
+        values = [labels(name) for name in keys]
+        return members, Catalog(keys, *encode(values, keys, classes, "The labels= function"))
+    if are_values:
+        if len(labels) != len(keys):
+            raise LabelError(
+                f"labels= has {len(labels):,} values for {len(keys):,} images. Give one for each, "
+                "in the order of their names, or a dict by name."
+            )
+        values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+        return members, Catalog(keys, *encode(values, keys, classes, "labels="))
+
+    def join(target: TargetColumns) -> tuple[np.ndarray, Catalog]:
+        picked, catalog = joining.join(
+            labels,
+            files,
+            keys,
+            key=key,
+            target=target,
+            classes=classes,
+            drop=drop,
+            encoding=encoding,
+        )
+        return members[picked], catalog
+
+    doubt = None
+    try:
+        picked, catalog = join(target)
+    except joining.NoLabelColumn as error:
+        doubt, (picked, catalog) = error, join(False)
+    if doubt or (target is None and not catalog.columns):  # it is only a list of files
+        with contextlib.suppress(LabelError):
+            catalog = _by_their_folders(files, picked, catalog, classes)
+    if doubt and (catalog.targets < 0).all():
+        raise LabelError(str(doubt))
+    if doubt:
+        warnings.warn(f"{doubt} The labels are now those of the class folders.", stacklevel=3)
+    return picked, catalog
+
+
+def _by_their_folders(
+    files: FileSet, members: np.ndarray, catalog: Catalog, classes: Classes | None
+) -> Catalog:
+    in_classes, by_folder = layout.by_folder(files, classes)
+    label_of = np.full(len(files), -1)
+    label_of[in_classes] = by_folder.targets
+    if (
+        by_folder.classes
+        and (strays := (label_of[members] < 0) & (by_folder.targets >= 0).any()).any()
+    ):
+        raise LabelError(
+            f"{catalog.keys.take(strays)[0]!r} is in no class folder of {files.location}. "
+            "Leave it out, or pass labels=."
+        )
+    return dataclasses.replace(catalog, targets=label_of[members], classes=by_folder.classes)
+
+
+def _is_a_series_of_values(value: object) -> bool:
+    return isinstance(value, list | tuple | range) or (
+        hasattr(value, "tolist") and getattr(value, "ndim", 0) > 0
+    )
+
+
+def _is_indexed_by_ids(series: Any) -> bool:
+    return hasattr(series, "iloc") and (
+        series.index.dtype.kind not in "iu" or series.index.name is not None
+    )

@@ -1,0 +1,59 @@
+"""From what the user gives as a table to its columns."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from streamkit.errors import LabelError, SourceError, StreamkitError
+from streamkit.sources import locate, nested
+from streamkit.sources.fileset import FileSet
+from streamkit.tables.reading import read_table
+from streamkit.tables.table import Table, from_frame, from_values
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+TableSource: TypeAlias = "str | os.PathLike[str] | DataFrame | Mapping[Any, object]"
+
+
+def load(table: Any, source: FileSet, encoding: str | None) -> tuple[Table, str]:
+    """The table, and what to call it."""
+    if hasattr(table, "iloc"):
+        is_frame = hasattr(table, "columns")
+        return from_frame(table if is_frame else table.to_frame()), "the DataFrame"
+    if isinstance(table, Mapping):
+        return from_values(["id", "label"], [list(table), list(table.values())]), "the dict"
+    if not isinstance(table, str | os.PathLike):
+        raise LabelError(f"A table is a path, DataFrame or dict, not a {type(table).__name__}.")
+    data, where = _read(os.fsdecode(table), source)
+    return read_table(data, where, encoding), where
+
+
+def _read(path: str, source: FileSet) -> tuple[bytes, str]:
+    within = path.replace("\\", "/")
+    try:
+        data = locate.read_file(path)
+    except SourceError as error:
+        if (near := nested.nearby(source, within)) is None:
+            raise LabelError(
+                f"The table {path} is not in or above {source.location}, and cannot be read "
+                f"from here: {error}"
+            ) from None
+        return near
+    if not (os.path.isabs(path) or "://" in path or within.startswith(("./", "../", "~"))):
+        _warn_if_it_shadows(data, within, source)
+    return data, path
+
+
+def _warn_if_it_shadows(data: bytes, path: str, source: FileSet) -> None:
+    try:
+        near = nested.nearby(source, path)
+    except StreamkitError:  # it is not the one that is used
+        return
+    if near is not None and near[0] != data:
+        warnings.warn(
+            f"The table {path} was read from the current folder, and differs from {near[1]}. "
+            f"Write {'./' + path!r} or {near[1]!r} to say which is meant.",
+            stacklevel=2,
+        )

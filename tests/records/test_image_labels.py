@@ -1,0 +1,179 @@
+import numpy as np
+import pytest
+
+import streamkit as sk
+from tests.data import images, write_folder, write_zip
+
+pd = pytest.importorskip("pandas")
+pytestmark = pytest.mark.filterwarnings("ignore:Left out")
+NAMES = ["a.png", "b.png", "c.png"]
+
+
+@pytest.fixture
+def source(tmp_path):
+    def make(table="", names=NAMES):
+        return write_zip(tmp_path / "d.zip", images(names, (4, 4)) | {"t.txt": table})
+
+    return make
+
+
+def named(data):
+    if data.targets.ndim == 1:
+        return [data.classes[label] for label in data.targets]
+    return [[data.classes[at] for at in np.flatnonzero(row)] for row in data.targets]
+
+
+@pytest.mark.parametrize("mark", ["|", ", ", " | "])
+def test_tags_keep_their_spaces_between_bars_or_commas(source, mark):
+    path = source(f"id;y\na;red fox{mark}owl\nb;owl\nc;red fox\n")
+    assert named(sk.ImageDataset(path, labels="t.txt", target="tags:y")) == [
+        ["owl", "red fox"],
+        ["owl"],
+        ["red fox"],
+    ]
+    with pytest.warns(UserWarning, match="target='tags:y'"):
+        sk.ImageDataset(path, labels="t.txt")
+
+
+def test_grouped_rows_give_all_their_tags_and_never_just_the_first_label(source):
+    options = {"fields": {"x": "{key}.png"}, "table": "t.txt", "group_rows": True}
+    path = source("id,y,same\nb,p,1\na,q,0\nb,r,1\n")
+    assert named(sk.StreamDataset(path, target="tags:y", **options)) == [["p", "r"], ["q"]]
+    assert sk.StreamDataset(path, target="same", **options).targets.tolist() == [1, 0]
+    with pytest.raises(sk.LabelError, match="'b' differ in 'y'"):
+        sk.StreamDataset(path, target="y", **options)
+
+
+@pytest.mark.parametrize(
+    "table, texts",
+    [
+        (
+            "a one\nb two, or more words\nc and some three\nd so\n",
+            ["one", "two, or more words", "and some three", "so"],
+        ),
+        ('a|"No," he said\nb|"open\nc|shut"\nd|x\n', ['"No," he said', '"open', 'shut"', "x"]),
+        ("#what it is\n#and more of that\na w\n#not this one\nb x\nc y\nd z\n", [*"wxyz"]),
+    ],
+)
+def test_free_text_plain_quotes_and_comments(source, table, texts):
+    data = sk.StreamDataset(source(table, [*NAMES, "d.png"]), {"x": "{key}.png"}, table="t.txt")
+    assert [sample["1"] for sample in data] == texts
+
+
+def test_paths_with_spaces(source):
+    names = ["my dog 1.png", "b.png", "c (2).png"]
+    data = sk.ImageDataset(source("".join(f"{n} {len(n)}\n" for n in names), names), labels="t.txt")
+    assert list(data.keys) == names and data.targets.tolist() == [12, 5, 9]
+
+
+def test_an_encoding_is_taken_and_a_guess_is_shown(source):
+    path = source("id,y\na,ねこ\nb,いぬ\nc,ねこ\n".encode("euc-jp"))
+    assert sk.ImageDataset(path, labels="t.txt", encoding="euc-jp").classes == ["いぬ", "ねこ"]
+    with pytest.warns(UserWarning, match="Windows-1252, which gives '¤Í¤³'.*encoding="):
+        sk.ImageDataset(path, labels="t.txt")
+    with pytest.raises(sk.LabelError, match="not text in ascii"):
+        sk.ImageDataset(path, labels="t.txt", encoding="ascii")
+
+
+def test_a_frames_values_keep_their_types(source):
+    cells = {
+        "ok": [False] * 3,
+        "box": [[1, 2], [3, 4], [5, 6]],
+        "tags": [["a b"], [], ["c", "a b"]],
+    }
+    frame, path = pd.DataFrame({"id": NAMES, **cells}), source()
+    first = sk.StreamDataset(path, {"x": "{key}.png"}, table=frame)[0]
+    assert first["ok"] is False and first["box"] == [1, 2] and first["box"] is not frame.box[0]
+    box, tags, ok = (
+        sk.ImageDataset(path, labels=frame, target=name) for name in ("box", "tags", "ok")
+    )
+    assert box.targets.tolist() == cells["box"] and named(tags) == [["a b"], [], ["a b", "c"]]
+    assert ok.classes == ["False", "True"] and not ok.targets.any()
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [*"yxy"],
+        np.array([*"yxy"]),
+        pd.Series([*"yxy"], [9, 4, 7]),
+        pd.Series([*"xyy"], [*"bca"]),
+        {"c": "y", "a.png": "y", "b": "x"},
+    ],
+)
+def test_labels_as_values(source, labels):
+    data = sk.ImageDataset(source(), labels=labels)
+    assert {key[0]: name for key, name in zip(data.keys, named(data), strict=True)} == dict(
+        zip("abc", "yxy", strict=True)
+    )
+    with pytest.raises(sk.LabelError, match="2 values for 3 images"):
+        sk.ImageDataset(source(), labels=[0, 1])
+
+
+def test_a_list_of_paths_keeps_its_order(tmp_path):
+    folder = write_folder(tmp_path, images(["x/2.png", "x/1.png", "y/1.png", "z/unused.png"]))
+    paths = [folder / name for name in ("y/1.png", "x/2.png", "y/1.png", "x/1.png")]
+    assert named(data := sk.ImageDataset(paths)) == [*"yxyx"]
+    assert [path for path, _ in data.samples] == list(map(str, paths))
+    assert sk.ImageDataset(pd.Series(map(str, paths)), labels=[3, 2, 3, 0]).targets.tolist() == [
+        3,
+        2,
+        3,
+        0,
+    ]
+    with pytest.raises(sk.SourceError, match="gone.png"):
+        sk.ImageDataset([*paths, folder / "gone.png"])
+
+
+def test_a_list_of_files_takes_its_labels_from_the_folders_and_never_from_row_numbers(source):
+    names = [f"{'xy'[n % 2]}/{n}.png" for n in range(6)]
+    assert named(sk.ImageDataset(source("y/3\nx/0\n", names), labels="t.txt")) == ["y", "x"]
+    with pytest.warns(UserWarning, match="row numbers"):
+        numbered = source("".join(f"{name} {n}\n" for n, name in enumerate(names)), names)
+        assert named(sk.ImageDataset(numbered, labels="t.txt")) == [*"xyxyxy"]
+    flat = [f"{n}.png" for n in range(60)]
+    frame = pd.DataFrame({"file": flat, "uid": [f"u{7 * n}" for n in range(60)]})
+    with pytest.raises(sk.LabelError, match="ids. Pass target='uid'"):
+        sk.ImageDataset(source("", flat), labels=frame)
+    assert (
+        sk.ImageDataset(source("", flat), labels=frame.assign(uid=np.arange(60) / 7)).targets[7]
+        == 1
+    )
+
+
+def test_rows_that_agree_repeat_their_sample_and_blank_findings_are_nan(source):
+    data = sk.ImageDataset(source("id,p,q\na,1,\nb,,0\na,1,\n"), labels="t.txt", target=["p", "q"])
+    assert np.array_equal(data.targets, [[1, np.nan], [np.nan, 0], [1, np.nan]], equal_nan=True)
+    ((batch, _),) = sk.Loader(data, 3)
+    assert batch[0].equal(batch[2]) and not batch[0].equal(batch[1])
+
+
+def test_one_splits_rows_do_not_join_anothers_files(source):
+    path = source("id,y\nset/test/1.png,0\n", ["training/1.png", "testing/1.png"])
+    assert len(sk.ImageDataset(path, labels="t.txt", split="test")) == 1
+    with pytest.raises(sk.LabelError, match="set/test/1.png"):
+        sk.ImageDataset(path, labels="t.txt", split="train")
+
+
+def test_files_of_one_name_are_told_apart_by_their_folders(source):
+    names = [f"all/p{n}/s/1.png" for n in range(30)]
+    ids = [("up/" + name, name, name[4:])[n % 3] for n, name in enumerate(names)][::-1]
+    data = sk.ImageDataset(source("", names), labels=dict.fromkeys(ids, 0))
+    assert [path.partition(".zip/")[2] for path, _ in data.samples] == names[::-1]
+    with pytest.raises(sk.LabelError, match="ambiguous"):
+        sk.ImageDataset(source("", names), labels={"s/1.png": 0})
+
+
+def test_a_table_that_shadows_the_archives_is_pointed_out(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "t.txt").write_text("id,y\na,1\n")
+    with pytest.warns(UserWarning, match="current folder, and differs from .*d.zip/t.txt"):
+        assert sk.ImageDataset(source("id,y\na,2\n"), labels="t.txt").targets.tolist() == [1]
+
+
+def test_a_series_is_matched_to_the_keys_by_its_index(source):
+    data = sk.ImageDataset(source(), labels=None)
+    folds = sk.folds(data, column=pd.Series([0, 1, 1], ["c.png", "a.png", "b.png"]))
+    assert [list(fold.val.keys) for fold in folds] == [["c.png"], ["a.png", "b.png"]]
+    with pytest.raises(sk.LabelError, match="index of column=.*'b.png'"):
+        sk.folds(data, column=pd.Series([0, 1, 1], ["c.png", "a.png", "z.png"]))

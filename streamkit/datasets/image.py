@@ -140,7 +140,7 @@ class ImageDataset(BaseDataset):
     @property
     def root(self) -> str:
         """The folder or archive that it reads, as on ``ImageFolder``. Example: ``data.root``."""
-        return vars(self).get("root", self._pipeline.records.name)
+        return vars(self)["root"] if "root" in vars(self) else self._pipeline.records.name
 
     @root.setter
     def root(self, root: str) -> None:

@@ -140,7 +140,8 @@ class ImageDataset(BaseDataset):
     @property
     def root(self) -> str:
         """The folder or archive that it reads, as on ``ImageFolder``. Example: ``data.root``."""
-        return vars(self)["root"] if "root" in vars(self) else self._pipeline.records.name
+        given = vars(self).get("root")  # a subclass may set it before there is a pipeline
+        return self._pipeline.records.name if given is None else given
 
     @root.setter
     def root(self, root: str) -> None:

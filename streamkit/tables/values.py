@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from streamkit.util.names import Names
+
 # What pandas and spreadsheets leave in a cell with no value. None of these is ever a class.
 GAPS = frozenset(["", "nan", "NaN", "<NA>", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?"])
 _MISSING = {gap.lower() for gap in GAPS} | {"na", "n/a", "null", "none", "-", "?"}
@@ -21,6 +23,12 @@ def to_numbers(cells: Sequence[str], separator: str) -> np.ndarray | None:
     first = cells[0] if len(cells) else ""
     if first.lower() not in _MISSING and not _NUMBER.fullmatch(_ungrouped(first).replace(",", ".")):
         return None  # without going through a column of words
+    distinct, positions = Names.of(cells).distinct()
+    numbers = _parsed(distinct, separator)
+    return None if numbers is None else numbers[positions]
+
+
+def _parsed(cells: Names, separator: str) -> np.ndarray | None:
     distinct = set(cells)
     if all(map(_INTEGER.fullmatch, distinct)):
         try:

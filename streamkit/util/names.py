@@ -86,6 +86,21 @@ class Names(Sequence[str]):
                 for start, length in zip(starts, lengths, strict=True)
             ]
 
+    def distinct(self) -> tuple["Names", np.ndarray]:
+        """Fewer names, and where each of these is among them. Long names are all kept."""
+        width = int(self.lengths.max(initial=0))
+        if not 0 < width < 8:
+            return self, np.arange(len(self))
+        letters = np.frombuffer(self.blob, np.uint8)
+        packed = self.lengths.astype(np.uint64)  # the length, then seven bytes at most
+        for at in range(width):
+            packed <<= np.uint64(8)
+            packed |= letters.take(self.starts.astype(np.intp) + at, mode="clip") * (
+                self.lengths > at
+            )
+        _, firsts, positions = np.unique(packed, return_index=True, return_inverse=True)
+        return self.take(firsts), positions
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Sequence) or isinstance(other, str | bytes):
             return NotImplemented

@@ -10,6 +10,15 @@ from streamkit.util.names import Names
 WORDS = ["b", "", "é", "a\0", "\udc80", "a", "😀", "x" * 300, "b"]
 
 
+@pytest.mark.parametrize(
+    ("cells", "count"),
+    [(["1", "", "10", "1", "1\0", "é", "1234567", "10"], 6), (["12345678"] * 2, 2), ([], 0)],
+)
+def test_distinct_names_give_back_the_whole(cells, count):
+    distinct, positions = Names.of(cells).distinct()
+    assert (list(distinct.take(positions)), len(distinct)) == (cells, count)
+
+
 def test_behaves_as_a_list():
     names = Names.of(iter(WORDS))
     assert list(names) == [names[i] for i in np.arange(len(WORDS))] == WORDS

@@ -17,7 +17,8 @@ from streamkit.tables.table import SAVE, Table, as_text, from_values
 from streamkit.util.names import Names
 from streamkit.util.optional import require_package
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_NARROW_ENCODINGS = ["utf_8", "cp1252"]
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def read_table(data: bytes, where: str, encoding: str | None = None) -> Table:
@@ -57,8 +58,14 @@ def _decoded(data: bytes, where: str, encoding: str) -> str | None:
 
 
 def _detected(data: bytes, where: str) -> str | None:
+    # Nearly any bytes decode as UTF-16, but a table in it has zeros in its separators.
+    is_wide = b"\0" in data
+    encodings = _NARROW_ENCODINGS + _WIDE_ENCODINGS if is_wide else _NARROW_ENCODINGS
     # Any text is welcome: ids and hashes look like noise to a detector.
-    found = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=10).best()
+    matches = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=10)
+    # Valid UTF-8 is meant as such, however odd its letters look.
+    as_utf8 = [one for one in matches if "utf_8" in one.could_be_from_charset]
+    found = as_utf8[0] if as_utf8 and not is_wide else matches.best()
     if found is None:
         return None
     text = str(found)

@@ -46,6 +46,24 @@ def spellings(rows, rng):
     yield book.getvalue()
 
 
+@pytest.mark.filterwarnings("error")
+def test_utf8_is_never_taken_for_another_encoding():
+    draw = random.Random(0)
+    for _ in range(200):
+        cell = "".join(draw.choices("aZ1éÉßñ×°½µ€™中한Ωж１😀", k=draw.randint(1, 8)))
+        assert list(read_table(f"id,label\na,{cell}\n".encode(), "t").columns[1]) == [cell]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+def test_short_tables_in_other_encodings_read_back(encoding):
+    draw = random.Random(0)
+    for _ in range(200):
+        cell = "".join(draw.choices("aZ1éèàüñç", k=draw.randint(1, 8)))
+        table = read_table(f"id,label\na,{cell}\n".encode(encoding), "t")
+        assert list(table.columns[1]) == [cell]
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_a_table_reads_back(seed):
     rows = random_rows(rng := random.Random(seed))

@@ -104,7 +104,7 @@ def test_memory(flowers, tmp_path):
         re.search(r'mostly in history\["val"\].*loss.item.*will fit', warning) and WIDGET in kinds
     )
     assert 'history["val"] (list' in re.search("Leaking:.*", text)[0]
-    assert mebibytes(text, "After deleting: Released") > 100
+    assert mebibytes(text, "Deleting gave back") > 100
     assert "history" not in re.search("Fixed:.*", text)[0] and "What would help most" in text
     assert mebibytes(text, "From Out: Released") > 150
     assert re.search(r"Caught:.*history \(list", text, re.DOTALL)

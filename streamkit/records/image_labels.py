@@ -80,29 +80,15 @@ def label_images(
         values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
         return members, Catalog(keys, *encode(values, keys, classes, "labels="))
 
-    def join(target: TargetColumns) -> tuple[np.ndarray, Catalog]:
-        picked, catalog = joining.join(
-            labels,
-            files,
-            keys,
-            key=key,
-            target=target,
-            classes=classes,
-            drop=drop,
-            encoding=encoding,
-        )
-        return members[picked], catalog
-
-    doubt = None
-    try:
-        picked, catalog = join(target)
-    except joining.NoLabelColumn as error:
-        doubt, (picked, catalog) = error, join(False)
+    picked, catalog, doubt = joining.join(
+        labels, files, keys, key=key, target=target, classes=classes, drop=drop, encoding=encoding
+    )
+    picked = members[picked]
     if doubt or (target is None and not catalog.columns):  # it is only a list of files
         with contextlib.suppress(LabelError):
             catalog = _by_their_folders(files, picked, catalog, classes)
     if doubt and (catalog.targets < 0).all():
-        raise LabelError(str(doubt))
+        raise LabelError(doubt)
     if doubt:
         warnings.warn(f"{doubt} The labels are now those of the class folders.", stacklevel=3)
     return picked, catalog

@@ -69,7 +69,7 @@ class Matched:
         encoding: str | None,
     ) -> None:
         """Keep the samples that the table lists, in its order."""
-        picked, catalog = joining.join(
+        picked, catalog, _ = joining.join(
             table,
             main,
             self._file_names(),

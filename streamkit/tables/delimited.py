@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from typing import Literal
 
 from streamkit.errors import LabelError
+from streamkit.tables.plain_rows import cut_into_columns
 from streamkit.tables.table import Table
 from streamkit.util.names import Names
 
 _SAMPLE, _SAMPLED_TEXT = 200, 1 << 20
 # Cells are Python objects only this many at a time, and text is copied this many letters at a time.
-_CELLS_AT_ONCE, _TEXT_AT_ONCE = 20_000, 1 << 16
+_CELLS_AT_ONCE, _TEXT_AT_ONCE = 20_000, 1 << 18
 _LIMIT_LOCK = threading.Lock()
 _COMMENTS = re.compile(r"\s*(#(?!\S*\.\w{2,4}\b).*\s+)+")
 _PATH_THEN_CELLS = re.compile(r"(.+?\.[A-Za-z]\w{1,4})(?:\s+(.*))?")
@@ -80,12 +81,17 @@ def _headless(rows: list[list[str]]) -> Table:
     return Table([str(position) for position in range(len(columns))], columns)
 
 
-def _lines(text: str) -> Iterator[str]:
-    start = 0
+def _stretches(text: str, start: int = 0) -> Iterator[str]:
+    """The text from `start` on, in pieces of whole lines."""
     while start < len(text):
         stop = text.find("\n", start + _TEXT_AT_ONCE) + 1 or len(text)
-        yield from io.StringIO(text[start:stop], newline=None)
+        yield text[start:stop]
         start = stop
+
+
+def _lines(text: str) -> Iterator[str]:
+    for stretch in _stretches(text):
+        yield from io.StringIO(stretch, newline=None)
 
 
 @contextlib.contextmanager
@@ -165,6 +171,8 @@ def _table(
         for line, row in itertools.islice(rows, at + 1):  # noqa: B007 (an error gives the line)
             header = header or row
         width = len(header)
+        if plain := _plain_pieces(text, line, separator, width):
+            pieces, rows = plain, iter(())
         for line, row in rows:
             cells += row if len(row) == width else _fitted(row, width, separator, line, where)
             if len(cells) >= _CELLS_AT_ONCE:
@@ -176,6 +184,17 @@ def _table(
         ) from None
     pieces.append([Names.of(cells[i::width]) for i in range(width)])
     return Table(header, [Names.joined(parts) for parts in zip(*pieces, strict=True)], separator)
+
+
+def _plain_pieces(text: str, line: int, separator: str, width: int) -> list[list[Names]]:
+    """The columns of each stretch after `line`, or nothing unless all rows are plain."""
+    above = re.match(rf"(?:[^\r\n]*(?:\r\n|\r(?!\n)|\n)){{{line}}}", text)
+    pieces = []
+    for stretch in _stretches(text, above.end()) if above and width else ():
+        if (columns := cut_into_columns(stretch, separator, width)) is None:
+            return []
+        pieces.append(columns)
+    return pieces
 
 
 def _fitted(row: list[str], width: int, separator: str, line: int, where: str) -> list[str]:

@@ -1,35 +1,18 @@
 """Finding the file that a table's id stands for."""
 
-import unicodedata
 from functools import cached_property
 
 import numpy as np
 
+from streamkit.tables.name_index import ABSENT, NameIndex
+from streamkit.tables.paths import end_with, names_and_stems, split_path
 from streamkit.tables.split_names import split_in
 from streamkit.util.names import Names
 
-ABSENT, AMBIGUOUS = -1, -2
+AMBIGUOUS = -2
+# Of an id that must be looked up on its own.
+_UNSETTLED = -3
 _FEW = 8
-
-
-class _ExactIndex:
-    """By hashes in an array: a dict of a million names would take ten times the memory."""
-
-    def __init__(self, names: Names) -> None:
-        self._names = names
-        hashes = np.fromiter(map(hash, names), np.int64, len(names))
-        self._order = np.argsort(hashes)
-        self._hashes = hashes[self._order]
-
-    def look_up(self, ids: Names, found: np.ndarray) -> None:
-        """Write into `found` the position of each id that is one of the names."""
-        hashes = np.fromiter(map(hash, ids), np.int64, len(ids))
-        nearest = np.searchsorted(self._hashes, hashes).clip(max=len(self._hashes) - 1)
-        (rows,) = np.nonzero(self._hashes[nearest] == hashes)
-        positions = self._order[nearest[rows]]
-        are_equal = map(str.__eq__, ids.take(rows), self._names.take(positions))
-        same = np.fromiter(are_equal, bool, len(rows))
-        found[rows[same]] = positions[same]
 
 
 class Matcher:
@@ -38,31 +21,57 @@ class Matcher:
     def __init__(self, names: Names, aliases: Names | None, location: str = "") -> None:
         self._split = _last_split(location.rstrip("/").split("/")[-2:])
         self.names = names
-        self._exact = [_ExactIndex(one) for one in (names, aliases) if one]  # the last one wins
+        self._exact = [NameIndex(one) for one in (names, aliases) if one]  # the last one wins
         self._namesakes: dict[str, dict[str, list[int]]] = {}
         self._answers: dict[tuple[str, str, str], list[int]] = {}
 
     def find(self, ids: Names) -> np.ndarray:
         """The position of each id's file, or `ABSENT` or `AMBIGUOUS`."""
         found = self._exactly(ids)
-        (others,) = np.nonzero(found == ABSENT)
+        if len(others := np.flatnonzero(found == ABSENT)):
+            found[others] = self._by_lone_stems(ids.take(others))
+        (others,) = np.nonzero(found == _UNSETTLED)
         loose = map(self._loosely, ids.take(others))
         each = (c[0] if len(c) == 1 else AMBIGUOUS if c else ABSENT for c in loose)
         found[others] = np.fromiter(each, int, len(others))
         return found
 
     def candidates(self, id_: str) -> list[int]:
-        at = self._exactly(Names.of([id_])).item()
-        return self._loosely(id_) if at == ABSENT else [at]
+        at = self.find(Names.of([id_])).item()
+        if at == AMBIGUOUS:
+            return self._loosely(id_)
+        return [] if at == ABSENT else [at]
 
     def _exactly(self, ids: Names) -> np.ndarray:
         found = np.full(len(ids), ABSENT)
         for index in self._exact:
-            index.look_up(ids, found)
+            exact = index.find(ids)
+            found = np.where(exact == ABSENT, found, exact)
         return found
 
+    def _by_lone_stems(self, ids: Names) -> np.ndarray:
+        """What `_loosely` would say of the usual ids, whose stem at most one file has."""
+        index, (names, stems) = self._stem_index, names_and_stems(ids)
+        by_stem = index.find(stems)
+        has_extension = stems.lengths < names.lengths
+        by_name = by_stem.copy()
+        by_name[has_extension] = index.find(names.take(has_extension))
+        found = np.where((by_stem == ABSENT) & (by_name == ABSENT), ABSENT, _UNSETTLED)
+
+        is_bare = names.matches(ids) & (~has_extension | (by_stem == ABSENT))
+        found = np.where(is_bare & index.is_alone(by_name), by_name, found)
+
+        (rows,) = np.nonzero(has_extension & index.is_alone(by_stem))
+        rows = rows[end_with(self.names.take(by_stem[rows]), ids.take(rows))]
+        found[rows] = by_stem[rows]
+        return found
+
+    @cached_property
+    def _stem_index(self) -> NameIndex:
+        return NameIndex(names_and_stems(self.names)[1])
+
     def _loosely(self, id_: str) -> list[int]:
-        folder, stem, extension = _split(id_)
+        folder, stem, extension = split_path(id_)
         found = self._in_folder(stem, folder, extension) if extension else []
         # What looked like an extension may be part of the stem, as in 1.2.840.5.
         return found or self._in_folder(stem + extension, folder, "")
@@ -84,7 +93,7 @@ class Matcher:
     def _stems(self) -> dict[str, int | list[int]]:
         stems: dict[str, int | list[int]] = {}
         for i, name in enumerate(self.names):
-            stem = _split(name)[1]
+            stem = split_path(name)[1]
             held = stems.setdefault(stem, i)
             if isinstance(held, list):
                 held.append(i)
@@ -111,7 +120,7 @@ class Matcher:
     def _among(self, held: list[int], folder: str, extension: str) -> list[int]:
         exact, near = [], []
         for i in held:
-            its, _, ending = _split(self.names[i])
+            its, _, ending = split_path(self.names[i])
             if extension and ending.lower() != extension.lower():
                 continue
             if its == folder and (folder or extension):
@@ -131,7 +140,7 @@ class Matcher:
         if stem not in self._namesakes:
             groups = self._namesakes[stem] = {}
             for i in held:
-                its = _split(self.names[i])[0]
+                its = split_path(self.names[i])[0]
                 for ending in (f"={its}", *_endings(its)[1:]):  # "=" marks a whole folder
                     groups.setdefault(ending, []).append(i)
         groups = self._namesakes[stem]
@@ -147,12 +156,3 @@ def _endings(folder: str) -> list[str]:
 
 def _last_split(folders: list[str]) -> str | None:
     return next(filter(None, map(split_in, reversed(folders))), None)
-
-
-def _split(path: str) -> tuple[str, str, str]:
-    """The folder (empty, or with a slash before each part), stem and extension."""
-    folder, _, name = unicodedata.normalize("NFC", path).replace("\\", "/").rpartition("/")
-    if folder:
-        folder = "".join(f"/{part}" for part in folder.split("/") if part not in ("", ".", ".."))
-    dot = len(name) - 7 if name[-7:].lower() == ".nii.gz" else name.rfind(".")
-    return (folder, name[:dot], name[dot:]) if dot > 0 else (folder, name, "")

@@ -4,7 +4,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from streamkit.errors import LabelError
 from streamkit.sources.fileset import FileSet
 from streamkit.tables.catalog import Catalog, Classes
 from streamkit.tables.finding import TableSource, load
-from streamkit.tables.ids import ABSENT, AMBIGUOUS, Matcher
+from streamkit.tables.ids import AMBIGUOUS, Matcher
+from streamkit.tables.name_index import ABSENT
 from streamkit.tables.table import Table
 from streamkit.tables.targets import blank, encode_columns, encode_sequences
 from streamkit.tables.values import to_numbers
@@ -28,8 +29,12 @@ _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
 _ENOUGH_TO_COUNT, _ENOUGH_TO_REPEAT = 5, 50
 
 
-class NoLabelColumn(LabelError):
-    """The table's only other column numbers or names its rows."""
+class Joined(NamedTuple):
+    """Each row's position among the files, and why no column became the labels, if so."""
+
+    picked: np.ndarray
+    catalog: Catalog
+    doubt: str
 
 
 def join(
@@ -45,8 +50,8 @@ def join(
     drop: bool = False,
     repeats: bool = False,
     encoding: str | None = None,
-) -> tuple[np.ndarray, Catalog]:
-    """The position in `names` of each row that is kept, in the table's order, and their catalog.
+) -> Joined:
+    """The rows that are kept, in the table's order.
 
     With `repeats`, the rows of one file need not agree.
     """
@@ -60,8 +65,9 @@ def join(
     kind, chosen = _choose(columns, others, target, infer_target, where)
     lists = [typed[name] for name in chosen if name in typed and _are_sequences(typed[name])]
     sequences = lists[0] if lists and kind in ("", "tags") else None
-    if target is None and sequences is None:
-        _refuse_numbers_of_rows(chosen, where)
+    doubt = _only_numbers_the_rows(chosen, where) if target is None and sequences is None else ""
+    if doubt:
+        chosen = {}
 
     found = matcher.find(ids)
     if any(read.columns[i] is ids for i in read.parsed):  # 7 may have been 007
@@ -98,7 +104,7 @@ def join(
             f"{examples(names.take(unlisted), 3)}.",
             stacklevel=4,
         )
-    return picked, catalog
+    return Joined(picked, catalog, doubt)
 
 
 def find_column(columns: Mapping[str, T], name: str, where: str) -> T:
@@ -122,7 +128,7 @@ def _are_sequences(values: np.ndarray) -> bool:
     return any(isinstance(value, list | tuple | np.ndarray) for value in values)
 
 
-def _refuse_numbers_of_rows(chosen: Columns, where: str) -> None:
+def _only_numbers_the_rows(chosen: Columns, where: str) -> str:
     for name, cells in chosen.items():
         counted = map(str, itertools.count(int(cells[0] == "1")))
         counts = len(cells) >= _ENOUGH_TO_COUNT and all(map(str.__eq__, cells, counted))
@@ -130,10 +136,11 @@ def _refuse_numbers_of_rows(chosen: Columns, where: str) -> None:
         is_unique = len(cells) >= _ENOUGH_TO_REPEAT and len(set(head)) == len(head)
         is_measured = any(re.fullmatch(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?", cell) for cell in head)
         if counts or (is_unique and not is_measured):
-            raise NoLabelColumn(
+            return (
                 f"Column {name!r} of {where} has {examples(head, 3)}, which look like row numbers "
                 f"or ids. Pass target={name!r} if they are labels, or target=False for none."
             )
+    return ""
 
 
 def _require_agreement(picked: np.ndarray, keys: Names, columns: list[Names], where: str) -> None:

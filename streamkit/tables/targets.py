@@ -22,7 +22,8 @@ def blank(cells: Names, separator: str) -> np.ndarray:
     """Which cells hold no label. Among words, NA and None can be classes."""
     if (numbers := to_numbers(cells, separator)) is not None:
         return np.isnan(numbers)
-    return np.fromiter(map(GAPS.__contains__, cells), bool, len(cells))
+    distinct, positions = cells.distinct()
+    return np.fromiter(map(GAPS.__contains__, distinct), bool, len(distinct))[positions]
 
 
 def encode_columns(
@@ -36,7 +37,14 @@ def encode_columns(
         stack = [_measure(cells, name, separator, where) for name, cells in columns.items()]
         return np.stack(stack, axis=1).astype(np.float32), list(columns)
     ((name, column),) = columns.items()
-    where = f"Column {name!r} of {where}"
+    distinct, positions = column.distinct()
+    targets, names = _encode(distinct, name, kind, separator, given, f"Column {name!r} of {where}")
+    return targets[positions], names
+
+
+def _encode(
+    column: Names, name: str, kind: str, separator: str, given: list[str] | None, where: str
+) -> tuple[np.ndarray, list[str]]:
     spellings = {_plain(name): name for name in given or ()}
     spelt = {cell: spellings.get(plain := _plain(cell), plain) for cell in set(column)}
     cells, distinct = list(map(spelt.__getitem__, column)), set(spelt.values())
@@ -100,16 +108,17 @@ def _warn_of_near_twins(labels: set[str], where: str) -> None:
 
 
 def _measure(column: Names, name: str, separator: str, where: str) -> np.ndarray:
-    cells = [_TRUTH.get(cell.lower(), cell) for cell in column]
+    distinct, positions = column.distinct()
+    cells = [_TRUTH.get(cell.lower(), cell) for cell in distinct]
     if not any(cells):
-        return np.full(len(cells), np.nan)
+        return np.full(len(column), np.nan)
     if (numbers := to_numbers(cells, separator)) is None:
         odd = sorted(cell for cell in set(cells) if to_numbers([cell], "") is None)
         raise LabelError(
             f"Column {name!r} of {where} has {examples(odd, 3)}, but a list as target= needs "
             "numbers. For classes, name one column, without a list."
         )
-    return numbers
+    return numbers[positions]
 
 
 def _look_like_numbers(labels: set[str]) -> bool:

@@ -15,6 +15,7 @@ _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]*)")
 _NUMBER = re.compile(r"[+-]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?|inf)")
 # Full-width forms, the minus sign and no-break spaces.
 _TYPOGRAPHY = {c: c - 0xFEE0 for c in range(0xFF0B, 0xFF1A)} | {0x2212: 45, 0xA0: 32, 0x202F: 32}
+_MOST_DIGITS = 18  # that always fit in 64 bits
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 
 
@@ -23,20 +24,37 @@ def to_numbers(cells: Sequence[str], separator: str) -> np.ndarray | None:
     first = cells[0] if len(cells) else ""
     if first.lower() not in _MISSING and not _NUMBER.fullmatch(_ungrouped(first).replace(",", ".")):
         return None  # without going through a column of words
-    distinct, positions = Names.of(cells).distinct()
-    numbers = _parsed(distinct, separator)
+    cells = Names.of(cells)
+    if (counts := _plain_counts(cells)) is not None:
+        return counts
+    distinct, positions = cells.distinct()
+    numbers = _parsed(list(distinct), separator)
     return None if numbers is None else numbers[positions]
 
 
-def _parsed(cells: Names, separator: str) -> np.ndarray | None:
-    distinct = set(cells)
-    if all(map(_INTEGER.fullmatch, distinct)):
+def _plain_counts(cells: Names) -> np.ndarray | None:
+    """Cells of digits alone, with no zero in front, read a decimal place at a time."""
+    if not len(cells) or not 0 < cells.lengths.min() <= cells.lengths.max() <= _MOST_DIGITS:
+        return None
+    letters, starts = np.frombuffer(cells.blob, np.uint8), cells.starts.astype(np.intp)
+    numbers = np.zeros(len(cells), np.int64)
+    for place in range(cells.lengths.max()):
+        rows = slice(None) if cells.lengths.min() > place else np.flatnonzero(cells.lengths > place)
+        digits = letters[starts[rows] + place] - np.uint8(ord("0"))
+        if digits.max() > 9 or (place == 1 and not numbers[rows].all()):
+            return None
+        numbers[rows] = 10 * numbers[rows] + digits
+    return numbers
+
+
+def _parsed(cells: list[str], separator: str) -> np.ndarray | None:
+    if all(map(_INTEGER.fullmatch, cells)):
         try:
             return np.fromiter(map(int, cells), np.int64, len(cells))
         except (OverflowError, ValueError):
             return None
     values: dict[str, float] = {}
-    for cell in distinct:
+    for cell in set(cells):
         plain = _ungrouped(cell).replace(",", ".")
         if cell.lower() in _MISSING:
             values[cell] = np.nan

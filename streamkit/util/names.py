@@ -6,7 +6,11 @@ from typing import overload
 
 import numpy as np
 
+from streamkit.util.hashing import mix
+
 _BATCH = 1 << 14
+_LONG = 256
+_FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
 class Names(Sequence[str]):
@@ -46,7 +50,8 @@ class Names(Sequence[str]):
     def packed(cls, blob: bytes, lengths: np.ndarray) -> "Names":
         """Names that lie end to end in `blob`."""
         lengths = narrow(lengths)
-        starts = np.cumsum(lengths, dtype=np.min_scalar_type(len(blob)))
+        starts = lengths.astype(np.min_scalar_type(len(blob)))
+        np.add.accumulate(starts, dtype=starts.dtype, out=starts)
         starts -= lengths
         return cls(blob, starts, lengths)
 
@@ -86,20 +91,61 @@ class Names(Sequence[str]):
                 for start, length in zip(starts, lengths, strict=True)
             ]
 
+    def compact(self) -> "Names":
+        """The same names, end to end in a blob of their own."""
+        if len(self) and 0 < self.lengths.min() == (width := self.lengths.max()):
+            places = len(self.blob) - int(width) + 1
+            at_each_byte = np.ndarray(places, f"V{width}", self.blob, strides=(1,))
+            return Names.packed(at_each_byte[self.starts].tobytes(), self.lengths.copy())
+        lengths = self.lengths.astype(np.intp)
+        shifts = self.starts.astype(np.intp) - (lengths.cumsum() - lengths)
+        positions = np.repeat(shifts, lengths) + np.arange(lengths.sum())
+        return Names.packed(np.frombuffer(self.blob, np.uint8)[positions].tobytes(), lengths)
+
+    def hashes(self) -> np.ndarray:
+        """A number for each name. Names under eight bytes never share one."""
+        hashes = self.lengths.astype(np.uint64) << np.uint64(56)
+        for count, (rows, words) in enumerate(self._words()):
+            hashes[rows] = (mix(hashes[rows]) if count else hashes[rows]) ^ words
+        return hashes
+
+    def matches(self, other: "Names") -> np.ndarray:
+        """Whether each name is the one at its position in `other`."""
+        same = self.lengths == other.lengths
+        (alike,) = np.nonzero(same)
+        pairs = zip(self.take(alike)._words(), other.take(alike)._words(), strict=True)  # noqa: SLF001 (our own class)
+        for (rows, ours), (_, theirs) in pairs:
+            same[alike[rows][ours != theirs]] = False
+        return same
+
     def distinct(self) -> tuple["Names", np.ndarray]:
         """Fewer names, and where each of these is among them. Long names are all kept."""
-        width = int(self.lengths.max(initial=0))
-        if not 0 < width < 8:
-            return self, np.arange(len(self))
-        letters = np.frombuffer(self.blob, np.uint8)
-        packed = self.lengths.astype(np.uint64)  # the length, then seven bytes at most
-        for at in range(width):
-            packed <<= np.uint64(8)
-            packed |= letters.take(self.starts.astype(np.intp) + at, mode="clip") * (
-                self.lengths > at
-            )
-        _, firsts, positions = np.unique(packed, return_index=True, return_inverse=True)
-        return self.take(firsts), positions
+        everything = np.arange(len(self))
+        if (width := self.lengths.max(initial=0)) > _LONG:
+            return self, everything
+        hashes = self.hashes()
+        ordered = np.sort(hashes)
+        different = ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(self)]]
+        positions = np.searchsorted(different, hashes)
+        one_of_each = np.empty(len(different), np.intp)
+        one_of_each[positions] = everything
+        if width >= 8 and not self.take(one_of_each[positions]).matches(self).all():
+            return self, everything
+        return self.take(one_of_each), positions
+
+    def _are_few(self) -> bool:
+        """Whether they are so little of their blob that it is not worth carrying along."""
+        return 8 * int(self.lengths.sum()) < len(self.blob)
+
+    def _words(self) -> Iterator[tuple[np.ndarray | slice, np.ndarray]]:
+        """The next eight bytes, as one number, of the names that are long enough, and which."""
+        names = self.compact() if self._are_few() else self
+        at_each_byte = np.ndarray(len(names.blob) + 1, "<u8", names.blob + bytes(8), strides=(1,))
+        starts, lengths = names.starts.astype(np.intp), names.lengths.astype(np.intp)
+        for at in range(0, lengths.max(initial=0), 8):
+            rows = slice(None) if not at or lengths.min() > at else np.flatnonzero(lengths > at)
+            masks = _FIRST_BYTES.take(lengths[rows] - at, mode="clip")
+            yield rows, at_each_byte[starts[rows] + at] & masks
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Sequence) or isinstance(other, str | bytes):
@@ -107,9 +153,7 @@ class Names(Sequence[str]):
         return len(self) == len(other) and all(map(operator.eq, self, other))
 
     def __reduce__(self) -> tuple[object, ...]:
-        # A few names out of many should not carry the whole blob along.
-        few = 8 * int(self.lengths.sum()) < len(self.blob)
-        names = Names.of(iter(self)) if few else self
+        names = self.compact() if self._are_few() else self
         return Names, (names.blob, names.starts, names.lengths)
 
     def __repr__(self) -> str:

@@ -47,7 +47,7 @@ def join(tmp_path):
     ],
 )
 def test_every_form_reads_alike(join, data):
-    picked, catalog = join(data)
+    picked, catalog, _ = join(data)
     assert (picked.tolist(), catalog.targets.tolist()) == ([2, 0, 1], [1.5, 2, -3])
 
 
@@ -91,7 +91,7 @@ def test_bad_rows_are_named(join, row, fault):
 
 def test_dropping_reports_the_count(join):
     with pytest.warns(UserWarning) as caught:
-        picked, _ = join("id,y\na,0\nb,1\nc,\n", ["p/a.x", "q/a.x", "b.x", "c.x"], drop=True)
+        picked, *_ = join("id,y\na,0\nb,1\nc,\n", ["p/a.x", "q/a.x", "b.x", "c.x"], drop=True)
     assert picked.tolist() == [2] and "Dropped 2 of 3" in str(caught[0].message)
 
 

@@ -12,7 +12,12 @@ WORDS = ["b", "", "é", "a\0", "\udc80", "a", "😀", "x" * 300, "b"]
 
 @pytest.mark.parametrize(
     ("cells", "count"),
-    [(["1", "", "10", "1", "1\0", "é", "1234567", "10"], 6), (["12345678"] * 2, 2), ([], 0)],
+    [
+        (["1", "", "10", "1", "1\0", "é", "1234567", "10"], 6),
+        (["12345678", "123456789"] * 2, 2),
+        (["x" * 300] * 2, 2),
+        ([], 0),
+    ],
 )
 def test_distinct_names_give_back_the_whole(cells, count):
     distinct, positions = Names.of(cells).distinct()

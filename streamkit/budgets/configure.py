@@ -8,8 +8,10 @@ from streamkit.cache import disk as disk_tier
 from streamkit.memory import pressure
 from streamkit.memory.ledger import ledger
 from streamkit.settings import Size, parse_size
+from streamkit.util.interrupts import shielded
 
 
+@shielded()
 def configure(
     memory: Size | None = None,
     disk: Size | None = None,

@@ -53,6 +53,7 @@ def usage() -> Usage:
     """
     book = ledger()
     book.read_settings(disk.budget)
+    book.reap()
     ram = system.ram()
     return Usage(
         cache=book.total(CACHE),

@@ -19,6 +19,7 @@ from streamkit.cache.store import Cut, Entry, Store, words_for
 from streamkit.memory import pressure, registry, system
 from streamkit.memory.ledger import CACHE, Ledger, join, ledger
 from streamkit.memory.shared import Handle, SharedFile
+from streamkit.util.interrupts import shielded
 
 # What reading an entry back is taken to cost: a seek on an SSD, and a modest cloud disk.
 _DISK_SECONDS = 50e-6
@@ -67,7 +68,7 @@ class Cache:
     ) -> None:
         self.spec, self.disk = spec, spill
         self._ledger, self._row = book, row
-        self.ram = Store(file, spec.slots, capacity=system.ram().limit)
+        self.ram = Store(file, spec.slots)
         self._saved: object = None
         _live.add(self)
         registry.holders.add(self)
@@ -79,10 +80,6 @@ class Cache:
     @property
     def held(self) -> int:
         return self.ram.size
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.ram.allocated
 
     @property
     def last_used(self) -> int:
@@ -137,8 +134,15 @@ class Cache:
         if spilled:
             self.disk.put(spilled, self._ledger.disk_budget)
 
+    def forget_edited(self, slots: np.ndarray, edits: np.ndarray) -> None:
+        """`edits` has a number for each slot, which is 0 until its files first change."""
+        if (edited := edits != self.ram.marks[slots]).any():
+            self.disk.forget(slots[edited])
+            self.ram.forget(slots[edited])
+            self.ram.marks[slots] = edits
+
     def wants_saving(self) -> bool:
-        return self._state() != self._saved and self._is_worth_saving()
+        return bool(self.ram.size) and self._state() != self._saved and self._is_worth_saving()
 
     def save(self, size: int) -> bool:
         """Copy about `size` bytes from RAM to disk. Says whether there is more to copy."""
@@ -167,6 +171,10 @@ class Cache:
 
     def release(self) -> None:
         self.shrink(0)
+
+    def close(self) -> None:
+        self.release()
+        self.disk.close()
 
     def shrink(self, size: int) -> None:
         with self._ledger.file.locked():
@@ -215,6 +223,7 @@ class Cache:
                     other.shrink(other.held - max(size - book.room(), book.allowed // _STEPS))
 
 
+@shielded()
 def open_cache(spec: CacheSpec) -> Cache:
     """The live cache with this spec, or a new one. It is freed with its last user."""
     spill = disk.DiskCache(spec.key, spec.slots, spec.label, 0 if spec.lasting else os.getpid())
@@ -224,7 +233,8 @@ def open_cache(spec: CacheSpec) -> Cache:
     book = ledger()
     book.read_settings(disk.budget)
     row = book.claim(CACHE, spec.cap.group if spec.cap else 0)
-    cache = Cache(spec, book, row, SharedFile.create(words_for(spec.slots)), spill)
+    file = SharedFile.carve(words_for(spec.slots), capacity=system.ram().limit)
+    cache = Cache(spec, book, row, file, spill)
     temporary = None if spec.lasting else spill
     weakref.finalize(cache, _discard, os.getpid(), book, row, cache.ram, temporary)
     _saver().start()
@@ -238,11 +248,12 @@ def _saver() -> IdleSaver:
     return IdleSaver(lambda: list(_live))
 
 
+@shielded()
 def _discard(
     owner: int, book: Ledger, row: int | None, ram: Store, spill: disk.DiskCache | None
 ) -> None:
     if os.getpid() == owner:
-        ram.close()  # closing the descriptor would free nothing while a forked child has a copy
+        ram.close()  # for the workers too
         if row is not None:
             book.free_own(row)
         if spill:
@@ -253,9 +264,9 @@ def _rejoin(
     spec: CacheSpec, row: int | None, book_at: Handle, ram_at: Handle, spill: disk.DiskCache
 ) -> Cache:
     for cache in _live:
-        if cache.ram.file.identity == ram_at.identity:
+        if cache.ram.file.handle.identity == ram_at.identity:
             return cache
     file = SharedFile.attach(ram_at)
-    if file is None or (book := join(book_at)) is None:
+    if file is None or Store(file, spec.slots).closed or (book := join(book_at)) is None:
         return open_cache(spec)
     return Cache(spec, book, row, file, spill)

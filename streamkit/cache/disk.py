@@ -1,5 +1,6 @@
 """The disk tier: stores under `home`, bounded together by the disk budget."""
 
+import collections
 import contextlib
 import functools
 import hashlib
@@ -9,14 +10,15 @@ import shutil
 import time
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 
 from streamkit import settings
 from streamkit.cache.store import Cut, Entry, Store, words_for
+from streamkit.memory.mapped import MappedFile
 from streamkit.memory.shared import SharedFile
 from streamkit.util import files
 
@@ -25,9 +27,16 @@ DEFAULT_DISK = "25%"
 # Part of every file's name, so files of another layout are never read, and age out.
 _VERSION = 1
 _NAME = re.compile(r"(?P<label>.*)\.(?P<slots>\d+)\.(?P<pid>\d+)\.[0-9a-f]{32}\.v(?P<version>\d+)")
+# A Kaggle notebook sees the free space of its host, and is ended if it uses more than this.
+_KAGGLE_ALLOWANCE = int(57.6 * 2**30)
 # A full disk breaks far more than a cache.
 _KEEP_FREE = 256 << 20
+# Each open store takes two descriptors.
+_MOST_OPEN = 64
+# With more stores than this, a count of them is trusted for this many seconds for each.
+_MANY, _SECONDS_FOR_EACH = 256, 2e-4
 
+_opened: "collections.deque[weakref.ref[DiskCache]]" = collections.deque()
 _live: "weakref.WeakValueDictionary[int, DiskCache]" = weakref.WeakValueDictionary()
 _is_network = functools.lru_cache(16)(lambda path: files.is_network(path))  # the panel keeps asking
 
@@ -37,6 +46,28 @@ class CacheFile(NamedTuple):
     label: str
     size: int
     used: float
+
+
+@dataclass
+class _Count:
+    """The bytes of all stores in a folder, with what this process has added since."""
+
+    size: int
+    good_until: float
+
+    @classmethod
+    def of(cls, root: Path, found: Sequence[CacheFile]) -> "_Count":
+        seconds = len(found) * _SECONDS_FOR_EACH if len(found) > _MANY else 0
+        count = _counts[root] = cls(sum(file.size for file in found), time.monotonic() + seconds)
+        return count
+
+    @classmethod
+    def recent(cls, root: Path) -> "_Count | None":
+        count = _counts.get(root)
+        return count if count and time.monotonic() < count.good_until else None
+
+
+_counts: dict[Path, _Count] = {}
 
 
 def folder() -> Path | None:
@@ -49,7 +80,11 @@ def budget() -> int:
     """The disk budget. A percentage is of the space that is free or already ours."""
     if (root := folder()) is None:
         return 0
-    return settings.size("disk", shutil.disk_usage(root).free + used(root), DEFAULT_DISK)
+    count = _Count.recent(root) or _Count.of(root, listing(root))
+    space = shutil.disk_usage(root).free + count.size
+    if os.environ.get("KAGGLE_KERNEL_RUN_TYPE"):
+        space = min(space, _KAGGLE_ALLOWANCE)
+    return settings.size("disk", space, DEFAULT_DISK)
 
 
 def used(root: Path | None) -> int:
@@ -134,6 +169,14 @@ class DiskCache:
                 return not store.put(entries, room)
         return False
 
+    def forget(self, slots: np.ndarray) -> None:
+        if store := self._open():
+            store.forget(slots)
+
+    def close(self) -> None:
+        """Let go of the file until it is next needed. A thread that is reading it can finish."""
+        self._store = None
+
     def remove(self) -> None:
         """Delete the store. It takes no lock, because finalizers call it."""
         if self.path:
@@ -143,20 +186,34 @@ class DiskCache:
         store = self._store
         if (store is None or store.closed) and self.path is not None:
             store = self._store = _open_store(self.path, self._slots)
+            if store is not None:
+                _opened.append(weakref.ref(self))
+                if len(_opened) > _MOST_OPEN and (oldest := _opened.popleft()()):
+                    oldest.close()
         return store
 
     def _make_room(self, wanted: int, limit: int) -> int:
-        """Delete stores that nobody has used since this one was opened, until `wanted` fits."""
         assert self.path is not None
-        found = listing(self.path.parent)
-        room = limit - sum(file.size for file in found)
+        root = self.path.parent
+        count = _Count.recent(root) or _Count.of(root, self._without_stale(limit - wanted))
+        room = min(limit - count.size, shutil.disk_usage(root).free - _KEEP_FREE)
+        count.size += max(0, min(wanted, room))
+        return room
+
+    def _without_stale(self, size: int) -> list[CacheFile]:
+        """Delete stores that nobody has used since this one was opened, down to `size` bytes."""
+        assert self.path is not None
+        found, kept = listing(self.path.parent), []
+        excess = sum(file.size for file in found) - size
         live = {cache.path for ref in _live.valuerefs() if (cache := ref())} | {self.path}
         for file in found:
-            stale = room < wanted and file.used < self._born and file.path not in live
+            stale = excess > 0 and file.used < self._born and file.path not in live
             if stale or _is_abandoned(file.path):
                 _shrink(file.path, None)
-                room += file.size
-        return min(room, shutil.disk_usage(self.path.parent).free - _KEEP_FREE)
+                excess -= file.size
+            else:
+                kept.append(file)
+        return kept
 
 
 def _open_store(path: Path, slots: int) -> Store | None:
@@ -164,18 +221,19 @@ def _open_store(path: Path, slots: int) -> Store | None:
         fd = os.open(path, os.O_RDWR | files.BINARY | getattr(os, "O_NOFOLLOW", 0))
     except OSError:
         return None
-    status = os.fstat(fd)
+    status, words = os.fstat(fd), words_for(slots)
     # Entries may be pickles, so a file that another user could have written is never read.
-    if not settings.is_private(status) or status.st_size < words_for(slots) * 8:
+    if not settings.is_private(status) or status.st_size < 8 * words:
         os.close(fd)
         return None
-    store = Store(SharedFile(fd, words_for(slots), str(path)), slots, checked=True)
+    store = Store(SharedFile(MappedFile(fd, 8 * words, str(path)), words), slots, checked=True)
     return None if store.closed else store
 
 
 def _is_abandoned(path: Path) -> bool:
     match = _NAME.fullmatch(path.name)
-    return bool(match and int(match["pid"]) and not psutil.pid_exists(int(match["pid"])))
+    owner = int(match["pid"]) if match else 0
+    return owner not in (0, os.getpid()) and not files.is_running(owner)
 
 
 def _shrink(path: Path, excess: int | None) -> None:

@@ -5,10 +5,8 @@ Writers hold a lock that the caller provides. An entry exists once its length is
 which is written last, so a writer that dies leaves nothing half-made.
 """
 
-import contextlib
 import itertools
 import mmap
-import os
 import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -62,31 +60,22 @@ def words_for(slots: int) -> int:
 class Store:
     """Entries in a `SharedFile`.
 
-    With a `capacity`, a file in RAM is mapped whole, for `view`. With `checked`, each entry has a
-    CRC: after a crash a disk may hold the table without the data.
+    With `checked`, each entry's *mark* is its CRC: after a crash a disk may hold the table without
+    the data. Otherwise the marks are the owner's to use.
     """
 
-    def __init__(self, file: SharedFile, slots: int, capacity: int = 0, checked: bool = False):
+    def __init__(self, file: SharedFile, slots: int, checked: bool = False) -> None:
         self.file = file
         self._checked = checked
         self._header = file.numbers[:_HEADER]
         table = file.numbers[_HEADER : _HEADER + _COLUMNS * slots].reshape(slots, _COLUMNS)
-        self._lengths, self._offsets, self._tags, self._sums = table.T
-        self._start = file.numbers.nbytes
-        self._map = _map_whole(file, capacity) if capacity and file.path is None else None
-        self._data = None
-        if self._map is not None:
-            self._data = np.frombuffer(self._map, np.uint8, offset=self._start)
-            self._data.flags.writeable = False
+        self._lengths, self._offsets, self._tags, self.marks = table.T
+        self._start = file.end
+        self._data = file.data if len(file.data) else None
 
     @property
     def size(self) -> int:
         return int(self._header[_SIZE])
-
-    @property
-    def allocated(self) -> int:
-        """The bytes of RAM behind the file, by the system's count."""
-        return 0 if self.file.path else os.fstat(self.file.fd).st_blocks * 512
 
     @property
     def generation(self) -> int:
@@ -120,10 +109,14 @@ class Store:
             done += files.read_into(self.file.fd, part, self._start + offset + done)
         if generation != self.generation:
             return None
-        if done < length or (self._checked and _checksum(entry) != self._sums[slot]):
+        if done < length or (self._checked and _checksum(entry) != self.marks[slot]):
             self._lengths[slot] = 0  # so that it can be stored again
             return None
         return entry
+
+    def forget(self, slots: np.ndarray) -> None:
+        """Let these be stored again. Their bytes stay until the store is truncated."""
+        self._lengths[slots] = 0
 
     def view(self, slots: np.ndarray) -> InPlace | None:
         """These entries where they lie, or None unless all are present."""
@@ -167,7 +160,7 @@ class Store:
         self._offsets[slots] = offsets
         self._tags[slots] = [entry.tag for entry in entries]
         if self._checked:
-            self._sums[slots] = list(map(_checksum, entries))
+            self.marks[slots] = list(map(_checksum, entries))
         self._lengths[slots] = sizes
 
     def truncate(self, size: int) -> None:
@@ -176,15 +169,8 @@ class Store:
         size = max(0, min(self.size, int(self._offsets[doomed].min(initial=max(size, 0)))))
         self._lengths[doomed] = 0
         self._header[_GENERATION] += 1
-        self._header[_SIZE] = size = -(-size // ALIGN) * ALIGN
-        if self._map is not None:
-            # A hole frees the pages whoever maps them; shortening the file would crash them.
-            first = -(-(self._start + size) // mmap.PAGESIZE) * mmap.PAGESIZE
-            if first < len(self._map):
-                self._map.madvise(mmap.MADV_REMOVE, first)
-        else:
-            with contextlib.suppress(OSError):  # Windows refuses while the table is mapped
-                os.ftruncate(self.file.fd, self._start + size)
+        self._header[_SIZE] = size = _padded(size)
+        self.file.cut_at(size)
 
     def close(self) -> None:
         """Empty the store for good, in every process that has it open."""
@@ -194,19 +180,6 @@ class Store:
 
 def _padded(size: int) -> int:
     return size + -size % ALIGN
-
-
-def _map_whole(file: SharedFile, capacity: int) -> mmap.mmap | None:
-    """Map a sparse file, if this system can punch holes in it."""
-    start = file.numbers.nbytes
-    try:
-        if os.fstat(file.fd).st_size == start:
-            os.ftruncate(file.fd, start + capacity + mmap.PAGESIZE)
-        whole = mmap.mmap(file.fd, 0)
-        whole.madvise(mmap.MADV_REMOVE, (len(whole) - 1) // mmap.PAGESIZE * mmap.PAGESIZE)
-    except (OSError, AttributeError):
-        return None
-    return whole
 
 
 def _checksum(entry: Entry) -> int:

@@ -46,6 +46,7 @@ def pack(
     dest = Path(dest).expanduser()
     if dest.is_dir():
         raise StorageError(f"{dest} is a folder. Give the zip's own name, such as {dest}/data.zip.")
+    files.remove_abandoned_writes(dest)
     if isinstance(data, str | os.PathLike | locate.Opened):
         write = functools.partial(_copy_files, source=locate.open_files(data), dest=dest)
     else:

@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from streamkit.memory.pressure import require
+from streamkit.memory.making import expect
 
 
 def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -40,7 +40,7 @@ def decode_npy(data: bytes) -> np.ndarray:
 
 def decode_npz(data: bytes, name: str) -> dict[str, np.ndarray]:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        require(2 * sum(member.file_size for member in archive.infolist()), name)
+        expect(2 * sum(member.file_size for member in archive.infolist()), name)
         return {
             member.removesuffix(".npy"): decode_npy(archive.read(member))
             for member in archive.namelist()

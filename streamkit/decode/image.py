@@ -12,7 +12,7 @@ from streamkit.decode import depth, jpeg, png, tiff
 from streamkit.decode.opening import blaming, check_pixels, open_image
 from streamkit.decode.pixels import Pixels, Reduction, from_planes, to_planes
 from streamkit.decode.resize import central_squares
-from streamkit.memory.pressure import require
+from streamkit.memory.making import expect
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp"),  # torchvision's
@@ -24,8 +24,8 @@ EXTENSIONS = (
 # Part of cache keys. Raise the number when a file decodes to other values than before.
 VERSION = (3, PIL.__version__)
 
-# Pillow's four bytes, and the two copies made on the way to planes.
-_BYTES_PER_PIXEL = 10
+# Pillow's four bytes, and as many again to turn or convert it, or to copy it into an array.
+_BYTES_PER_PIXEL = 8
 # Images of more pixels gain nothing from being resized together.
 _MOST_TOGETHER = 50_000
 # A reduced image keeps this many times the pixels across that will be used, or detail would suffer.
@@ -145,7 +145,7 @@ def decode_deep(data: bytes, name: str, options: ImageOptions) -> np.ndarray:
         data = png.without_huge_metadata(data)
         image = _open(data, name, options.exif)
         turn = _load(image, name, options.exif)
-        require(image.width * image.height * 24, name)
+        expect(image.width * image.height * 24, name)
         if depth.is_deep(image):
             grey = _turned(Image.fromarray(depth.to_unit(image, stretch=False)), turn)
             return np.stack([np.asarray(grey)] * 3)
@@ -174,12 +174,12 @@ def _open(data: bytes, name: str, exif: bool) -> Image.Image:
 
 def _make_room(size: tuple[int, int], shrink: int, name: str) -> None:
     check_pixels(size, name)
-    require(size[0] * size[1] * _BYTES_PER_PIXEL // shrink**2, name)
+    expect(size[0] * size[1] * _BYTES_PER_PIXEL // shrink**2, name)
 
 
 def _load(image: Image.Image, name: str, exif: bool) -> Image.Transpose | None:
     """Read the pixels, and say how they must be turned."""
-    require(image.width * image.height * _BYTES_PER_PIXEL, name)
+    expect(image.width * image.height * _BYTES_PER_PIXEL, name)
     # Pillow turns a TIFF as it loads it, so exif=False has to turn it back.
     turned = _orientation(image) if image.format == "TIFF" and not exif else 1
     image.load()

@@ -8,7 +8,7 @@ from typing import IO, TYPE_CHECKING, cast
 
 import numpy as np
 
-from streamkit.memory.pressure import require
+from streamkit.memory.making import expect
 from streamkit.util.optional import require_package
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def decode_audio(data: bytes, name: str, mono: bool, rate: int | None) -> tuple[
     """Float32 as (channels, time), or as (time,) if `mono`, and the rate."""
     with _sound(io.BytesIO(data)) as file:
         if file.frames < _UNKNOWN:
-            require(8 * file.frames * file.channels, name)
+            expect(8 * file.frames * file.channels, name)
             frames = file.read(dtype="float32", always_2d=True)
         else:
             frames = _read_to_end(file)
@@ -45,7 +45,7 @@ def decode_nifti(data: bytes, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The voxels in their stored type, or as float32 if the header scales them, and the affine."""
     image = _nifti(io.BytesIO(data))
     proxy = cast("ArrayProxy", image.dataobj)
-    require(3 * math.prod(proxy.shape) * proxy.dtype.itemsize, name)
+    expect(3 * math.prod(proxy.shape) * proxy.dtype.itemsize, name)
     if (proxy.slope, proxy.inter) == (1, 0):
         voxels = proxy.get_unscaled()
     else:

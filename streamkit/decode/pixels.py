@@ -14,6 +14,7 @@ Form = Literal["pil", "tensor", "image", "array"]
 AnyImage: TypeAlias = Image.Image | torch.Tensor | np.ndarray
 
 _MOST_CHANNELS = 4
+_STRIP = 1 << 19  # pixels
 
 
 class Reduction(NamedTuple):
@@ -174,8 +175,12 @@ def restored(value: object) -> object:
 def to_planes(image: Image.Image) -> np.ndarray:
     """An RGB or grey image as a channels-first array."""
     (width, height), is_grey = image.size, image.mode == "L"
-    lines = image.tobytes("raw", "L" if is_grey else "RGB;L")  # each channel's in turn
     channels = 1 if is_grey else 3
+    if _is_large(image):
+        planes = np.empty((channels, height, width), np.uint8)
+        _copy_in_strips(image, planes.transpose(1, 2, 0))
+        return planes
+    lines = image.tobytes("raw", "L" if is_grey else "RGB;L")  # each channel's in turn
     shape, strides = (channels, height, width), (width, channels * width, 1)
     return np.ndarray(shape, np.uint8, lines, strides=strides).copy()
 
@@ -201,9 +206,28 @@ def _loaded_opencv() -> ModuleType | None:
 
 
 def _unpacked(image: Image.Image) -> np.ndarray:
-    """A read-only array with the channels last."""
+    """An array with the channels last, which may be read-only."""
+    if _is_large(image):
+        array = np.empty((image.height, image.width, len(image.mode)), np.uint8)
+        _copy_in_strips(image, array)
+        return array
     data = image.tobytes("raw", "L" if image.mode == "L" else "RGB")
     return np.frombuffer(data, np.uint8).reshape(image.height, image.width, -1)
+
+
+def _is_large(image: Image.Image) -> bool:
+    return image.mode in ("L", "RGB") and image.height > 1 and math.prod(image.size) > 8 * _STRIP
+
+
+def _copy_in_strips(image: Image.Image, target: np.ndarray) -> None:
+    """Pillow holds the bytes that it hands over twice, for a moment."""
+    rows = max(1, _STRIP // image.width)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        is_planar = target.strides[2] > target.strides[1]
+        target[top : top + rows] = (
+            to_planes(strip).transpose(1, 2, 0) if is_planar else _unpacked(strip)
+        )
 
 
 def _mapped(padded: np.ndarray) -> Image.Image:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from streamkit.decode.opening import check_pixels
-from streamkit.memory.pressure import require
+from streamkit.memory.making import expect
 
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _HEADER = struct.Struct(">IIBBHB")
@@ -65,7 +65,7 @@ def plain_indices(data: bytes, name: str) -> np.ndarray | None:
     if bits != 8 or colour not in (_GREY, _PALETTE) or methods or interlaced or not width * height:
         return None
     check_pixels((width, height), name)
-    require(3 * width * height, name)
+    expect(3 * width * height, name)
     try:
         return np.array(Image.frombytes("L", (width, height), packed, "zip", "L"))
     except ValueError:  # which ``Image.open`` can then explain

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import interpolate
 
 from streamkit.decode.pixels import Pixels, Reduction
-from streamkit.memory.pressure import require
+from streamkit.memory.making import expect
 
 _LOOK_BACK = 12
 
@@ -30,7 +30,7 @@ def central_squares(
     they will be `upended` or `mirrored`, an odd margin is split as it would be afterwards.
     """
     width, height = (int(size * side / min(full)) for side in full)
-    require(4 * len(pixels) * width * height, f"An image of {full[0]:,} by {full[1]:,} pixels")
+    expect(4 * len(pixels) * width * height, f"An image of {full[0]:,} by {full[1]:,} pixels")
     scale = _scale((height, width), full[::-1], shrink)
     whole = interpolate(_tensor(pixels), scale_factor=scale, mode="bilinear", antialias=True)
     top, left = round((height - size) / 2), round((width - size) / 2)

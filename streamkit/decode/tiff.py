@@ -8,7 +8,7 @@ from PIL import Image, TiffImagePlugin
 from streamkit.decode.depth import stretched
 from streamkit.decode.opening import check_pixels, open_image
 from streamkit.errors import SampleError
-from streamkit.memory.pressure import require
+from streamkit.memory.making import expect
 from streamkit.util.optional import require_package
 
 _STARTS = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
@@ -41,7 +41,7 @@ def bands_of(data: bytes, name: str, exif: bool) -> np.ndarray:
     with require_package("tifffile").TiffFile(io.BytesIO(data)) as file:
         page = file.pages[0]
         check_pixels((page.imagewidth, page.imagelength), name)
-        require(6 * page.nbytes, name)
+        expect(6 * page.nbytes, name)
         if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB) or page.imagedepth > 1:
             raise ValueError("its bands are neither grey nor RGB")
         values = page.asarray()

@@ -1,5 +1,6 @@
 """A download in the background."""
 
+import math
 import os
 import threading
 import time
@@ -10,6 +11,8 @@ from pathlib import Path
 from streamkit.downloads.task import DownloadTask
 from streamkit.errors import DownloadError
 from streamkit.net.retry import Setback
+from streamkit.util import stopping
+from streamkit.util.interrupts import shielded
 
 # Seconds over which the speed is averaged.
 WINDOW = 3
@@ -46,6 +49,7 @@ class BackgroundDownload:
         self._outcome: Path | BaseException | None = None
         self._speed = 0.0
 
+    @shielded()
     def start(self) -> None:
         """Start, or resume after a pause or a failure."""
         with self._changed:
@@ -58,6 +62,7 @@ class BackgroundDownload:
             thread.start()
             self._thread, self._state, self._outcome, self._speed = thread, "running", None, 0.0
 
+    @shielded()
     def pause(self) -> None:
         """Stop and keep what has arrived. Waits up to a second for the files to be let go."""
         with self._changed:
@@ -69,16 +74,21 @@ class BackgroundDownload:
         if thread:
             thread.join(1)
 
+    @shielded()
     def wait(self, timeout: float | None = None) -> Path:
         """Return the file's path once it is there, starting the job if it is new.
 
         Raises the job's error, `DownloadError` if it is paused, or `TimeoutError`.
         """
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with self._changed:
             if self._state == "new":
                 self.start()
-            if not self._changed.wait_for(lambda: self._state != "running", timeout):
-                raise TimeoutError(f"{self.name} is still downloading. Call wait() again.")
+            while self._state == "running":
+                stopping.check()
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError(f"{self.name} is still downloading. Call wait() again.")
+                self._changed.wait(min(left, stopping.GLANCE))
             if isinstance(self._outcome, Path):
                 return self._outcome
             raise self._outcome or DownloadError(f"{self.name} is paused. Call start() to resume.")

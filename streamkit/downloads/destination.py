@@ -131,6 +131,12 @@ class Destination:
             self._write_receipt(name, stamp, wanted, receipt, boot)
         return True
 
+    def came_from_elsewhere(self, name: str) -> bool:
+        """Whether the file called `name` was downloaded, but from another address."""
+        addresses = _first(self._receipt(name)).get("addresses")
+        is_known = bool(addresses) and is_occupied(self.folder / name)
+        return is_known and set(self.addresses).isdisjoint(addresses or ())
+
     def refuse(self, name: str, checksum: str | None) -> DownloadError:
         path = self.folder / name
         fault = "it was not downloaded from this URL, or has changed since"

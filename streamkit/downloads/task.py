@@ -15,6 +15,7 @@ from streamkit.downloads.transfer import Transfer
 from streamkit.errors import DownloadError
 from streamkit.net.link import Link
 from streamkit.net.retry import Setback
+from streamkit.util import interrupts
 
 MOST_CONNECTIONS = 32
 
@@ -58,8 +59,14 @@ class DownloadTask:
         """Equal for two tasks that would do the very same."""
         return self._request, self.folder, self.chosen, self.checksum
 
-    def run(self, tick: Callable[[], None]) -> Path:
-        """Download. `tick` is called often, and may raise to stop."""
+    @interrupts.shielded()
+    def run(self, on_tick: Callable[[], None]) -> Path:
+        """Download. `on_tick` is called often, and may raise to stop. So may an interrupt, then."""
+
+        def tick() -> None:
+            interrupts.deliver()
+            on_tick()
+
         try:
             place = Destination(self.folder, [link.address for link in self.links], tick)
             if not self._found(place):
@@ -109,6 +116,8 @@ class DownloadTask:
     def _try_mirrors(self, place: Destination, partial: Partial) -> None:
         def admit(header: Record, held: int) -> None:
             self.name = self.chosen or header["name"] or self.name
+            if not self.chosen and link.longer_name and place.came_from_elsewhere(self.name):
+                self.name = link.longer_name
             if is_occupied(self.folder / self.name):
                 raise Exists(header["checksum"])
             if header["encoding"] not in (None, "gzip", "x-gzip"):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from streamkit.downloads.partial import BLOCK, Partial, Record, read_at
 from streamkit.errors import DownloadError
 from streamkit.net.retry import Backoff, Setback, Transient
+from streamkit.util import stopping
 
 if TYPE_CHECKING:
     from streamkit.net.link import Link
@@ -25,14 +26,14 @@ RESTARTS = 4
 # Seconds that a slow connection may spend filling one block.
 PATIENCE = 0.5
 ENDLESS = 1 << 62
+# What closes a range while the size is not known: more than any file, yet within a server's types.
+FAR = 1 << 42
+# Seconds for which the connections of a round that has ended are waited for.
+LINGERING = 0.3
 
 
 class Restart(Exception):
     """What the host sends cannot be joined to what is held."""
-
-
-class Over(Exception):
-    """The round has ended, so a connection may no longer touch the file."""
 
 
 @dataclass(eq=False)
@@ -56,6 +57,8 @@ class Transfer:
     admit: Callable[[Record, int], None]
     # Called often on the caller's thread, with any try that is awaited. It may raise to stop.
     tick: Callable[[Setback | None], None]
+    # The host has answered a range with all of the file, so ranges are now as plain as can be.
+    is_wary: bool = False
 
     def run(self) -> None:
         partial, restarts, fresh = self.partial, 0, False
@@ -101,7 +104,8 @@ class Round:
         self.width = transfer.connections or FEW
         self.since = (0.0, 0)  # the time and the bytes held when the connections were spread
         self.error: BaseException | None = None
-        self.over = threading.Event()
+        self.threads: list[threading.Thread] = []
+        self.over = stopping.Stop()  # once it is set, no connection may touch the file
 
     def run(self) -> None:
         try:
@@ -113,9 +117,9 @@ class Round:
         finally:
             with self.lock:
                 self.over.set()
-                replies = list(self.replies)
-            for reply in replies:
-                reply.abort()
+            deadline = time.monotonic() + LINGERING
+            for thread in self.threads:
+                thread.join(max(0, deadline - time.monotonic()))
         if self.error and not (self.admitted and self.partial.complete):
             raise self.error
 
@@ -128,12 +132,18 @@ class Round:
         return min(coming or setbacks[-1:], key=lambda one: one.until, default=None)
 
     def _spawn(self) -> None:
+        thread = threading.Thread(target=self._connect, name="streamkit-download", daemon=True)
         with self.lock:
             self.workers += 1
-        threading.Thread(target=self._work, name="streamkit-download", daemon=True).start()
+            thread.start()
+            self.threads.append(thread)
+
+    def _connect(self) -> None:
+        with self.over.applied():
+            self._work()
 
     def _work(self) -> None:
-        self.backoffs.append(backoff := Backoff(self.over.wait))
+        self.backoffs.append(backoff := Backoff())
         error: BaseException | None = None
         try:
             while span := self._take():
@@ -162,7 +172,7 @@ class Round:
 
     def _take(self) -> Span | None:
         with self.lock:
-            self._check()
+            stopping.check()
             self.spans = [span for span in self.spans if span.start < span.stop or span.taken]
             free = next((span for span in self.spans if not span.taken), None) or self._split()
             if free:
@@ -179,24 +189,20 @@ class Round:
         self.spans.append(half)
         return half
 
-    def _check(self) -> None:
-        if self.over.is_set():
-            raise Over
-
     def _fetch(self, span: Span) -> None:
         with self.lock:
-            self._check()
+            stopping.check()
             overlap = 0 if self.fresh else min(OVERLAP, self.partial.held.run_before(span.start))
             start = span.start - overlap
             expected = read_at(self.partial.fd, start, overlap)
-            last = span.stop - 1 if self.spread else ""
-            headers = {} if self.plain else {"Range": f"bytes={start}-{last}"}
-            validator = self.partial.header.get("validator")
-            if validator and self.same_host and not self.fresh:
-                headers["If-Range"] = validator
+            headers = {} if self.plain else self._asking_for(start, span.stop)
         with self.link.get(headers) as reply:
+            could_be_plainer = "If-Range" in headers or headers.get("Range", "").endswith("-")
+            if reply.status == 200 and (start or self.spread) and could_be_plainer:
+                self.transfer.is_wary = True
+                return
             with self.lock:
-                self._check()
+                stopping.check()
                 position = self._accept(reply, start)
                 self.replies.add(reply)
             try:
@@ -211,11 +217,24 @@ class Round:
                     self.replies.discard(reply)
         if self.partial.total is None and self._ended(reply, span.start):
             with self.lock:
-                self._check()
+                stopping.check()
                 self.partial.note({"total": span.start})
                 span.stop = span.start
         elif span.start < span.stop and (span.start == before or reply.status == 200):
             raise Transient("the host sent less than was asked for")
+
+    def _asking_for(self, start: int, stop: int) -> dict[str, str]:
+        """Some hosts serve only closed ranges, and some none that comes with If-Range."""
+        is_wary, header = self.transfer.is_wary, self.partial.header
+        last = min(stop, start + FAR) - 1 if is_wary or stop < ENDLESS else ""
+        headers = {"Range": f"bytes={start}-{last}"}
+        if self.same_host and not (self.fresh or is_wary or self._has_same_version()):
+            headers |= {"If-Range": header["validator"]} if header["validator"] else {}
+        return headers
+
+    def _has_same_version(self) -> bool:
+        """Then validators do not matter, and each of a host's servers may have its own."""
+        return (self.link.version or False) == self.partial.header["checksum"]
 
     def _accept(self, reply: "Reply", start: int) -> int:
         """Check that a reply belongs to the file held, and say where its body starts."""
@@ -242,7 +261,11 @@ class Round:
             encoding != header["encoding"]
             or _differ(total, partial.total)
             or (total is not None and total < start)
-            or (self.same_host and _differ(reply.validator, header["validator"]))
+            or (
+                self.same_host
+                and _differ(reply.validator, header["validator"])
+                and not self._has_same_version()
+            )
             or _differ(self.link.checksum if self.same_host else None, header["checksum"])
         ):
             raise Restart("the file changed on the host")
@@ -281,7 +304,7 @@ class Round:
         pieces, deadline = [], time.monotonic() + PATIENCE
         try:
             while count and (piece := reply.read(count)):
-                self._check()
+                stopping.check()
                 pieces.append(piece)
                 count -= len(piece)
                 if not exact and time.monotonic() > deadline:
@@ -302,7 +325,7 @@ class Round:
         while data := self._read(reply, max(0, min(BLOCK, min(stop, span.stop) - span.start))):
             crc = zlib.crc32(data)
             with self.lock:
-                self._check()
+                stopping.check()
                 self.partial.write(data, span.start, crc)
                 span.start += len(data)
             del data  # Or each connection would hold two blocks.
@@ -311,7 +334,7 @@ class Round:
         """Tell the end of a file of unknown size from a cut."""
         if reply.status == 200 and "chunked" in reply.headers.get("Transfer-Encoding", "").lower():
             return True
-        with self.link.get({"Range": f"bytes={position}-"}) as more:
+        with self.link.get({"Range": f"bytes={position}-{position + BLOCK}"}) as more:
             if more.status == 206:
                 return more.range is not None and more.range[1] <= position
             return more.status == 416 or more.length in (None, position)

@@ -1,14 +1,18 @@
 """A loader's share of the budget, which decides how far it may work ahead."""
 
+import os
 import weakref
 from typing import Protocol
 
 from streamkit.loading.buffers import BufferPool
 from streamkit.memory import pressure, registry
 from streamkit.memory.ledger import PREFETCH, ledger
+from streamkit.memory.making import Meter
 
 # A batch for each worker is worth most of the budget. More only smooths out hiccups.
 _SHARE_FOR_ONE_EACH, _SHARE_FOR_MORE = 0.75, 0.125
+# Large images are decoded side by side only as far as that takes no more than this.
+_SHARE_FOR_DECODING = 0.25
 
 
 class Spender(Protocol):
@@ -25,14 +29,14 @@ class PrefetchAllowance:
     """The `Holder` for batches made ahead, and for the buffers that are kept between passes."""
 
     kind = PREFETCH
-    shared_bytes = 0
     last_used = 0
 
     def __init__(self) -> None:
         self.buffers = BufferPool()
         self._ledger = book = ledger()
         self._row = row = book.claim(PREFETCH)
-        self._size = self._scratch = self._workers = self._wanted = 0
+        self.owner = os.getpid()
+        self._size = self._scratch = self._decode = self._workers = self._wanted = 0
         self._spender: weakref.ref[Spender] | None = None
         self._allowed = -1
         self._depth = 0
@@ -55,17 +59,24 @@ class PrefetchAllowance:
         self._spender = weakref.ref(spender)
         self._workers = workers
         self._wanted = workers * each
+        self._decode = 0
         registry.running.add(self)
         self._claim()
+
+    def meter(self, first: int) -> Meter:
+        """What keeps the batches from step `first` on within this allowance."""
+        return Meter(self._row, first, max(1, self._wanted), self._workers)
 
     def stop(self) -> None:
         self._spender = None
         registry.running.discard(self)
         self._plan()
 
-    def observe(self, size: int, scratch: int) -> bool:
-        """Plan for the largest batch seen so far. Says whether this is it."""
-        if larger := size > self._size or scratch > self._scratch:
+    def observe(self, size: int, scratch: int, decode: int = 0) -> bool:
+        """Plan for the largest batch and decode seen so far. Says whether this batch is it."""
+        larger = size > self._size or scratch > self._scratch
+        if larger or decode > self._decode:
+            self._decode = max(self._decode, decode)
             self._size = max(self._size, size)
             self._scratch = max(self._scratch, scratch)
             self._claim()
@@ -110,7 +121,12 @@ class PrefetchAllowance:
         self._depth = depth
         cost = self._cost(depth)
         self.buffers.trim(depth + 1 if cost <= free else 0)
-        self._hold(min(cost, max(0, free)))
+        self._hold(min(cost + self._cost_of_decoding(free), max(0, free)))
+
+    def _cost_of_decoding(self, free: int) -> int:
+        """For all workers but the one that decodes beyond the budget."""
+        fitting = int(free * _SHARE_FOR_DECODING) // max(1, self._decode)
+        return max(0, min(self._workers - 1, fitting)) * self._decode
 
     def _share_for(self, depth: int) -> float:
         return _SHARE_FOR_ONE_EACH if depth <= self._workers else _SHARE_FOR_MORE
@@ -124,5 +140,5 @@ class PrefetchAllowance:
         self._hold(0)
 
     def _hold(self, size: int) -> None:
-        if self._row is not None:
+        if self._row is not None and self.owner == os.getpid():
             self._ledger.held[self._row] = size

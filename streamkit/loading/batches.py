@@ -15,7 +15,7 @@ from streamkit.records.foreign import BatchReader
 from streamkit.sampling.plan import BatchRequest
 from streamkit.transforms.adapters import ADAPTERS
 from streamkit.transforms.randomness import Randomness
-from streamkit.util import stopwatch
+from streamkit.util import stopping, stopwatch
 
 _FOR_COLLATING = 0xC011A7E
 
@@ -44,6 +44,9 @@ class BatchMaker:
     def plan_for(self, indices: np.ndarray, trust_the_cache: bool) -> bool:
         """Get ready to make these samples. Says whether that takes worker processes."""
         pipeline = self.pipeline
+        if pipeline.records.may_be_edited:
+            with stopping.stoppable():
+                pipeline.forget_edited(indices)
         if pipeline.process_steps() or self._user_collates:
             return True
         if not pipeline.origin.user_code:
@@ -91,13 +94,15 @@ class BatchMaker:
         with self._randomness.of_process().borrowed() as draws:
             draws.seed(int(np.bitwise_xor.reduce(request.seeds)))
             try:
-                samples = read(request.indices.tolist())
+                with stopping.stoppable():
+                    samples = read(request.indices.tolist())
                 stopwatch.lap(stopwatch.READ)
             except Exception as error:
                 first = self.pipeline.describe(request.indices[0])
                 with_sample_name(error, f"the batch that starts with {first}")
                 raise
-            return MadeBatch((self._collate_fn or stack)(samples), len(request.indices))
+            with stopping.stoppable():
+                return MadeBatch((self._collate_fn or stack)(samples), len(request.indices))
 
     def _collated(self, samples: Samples, request: BatchRequest) -> MadeBatch:
         indices, values = request.indices[list(samples)], list(samples.values())
@@ -109,7 +114,8 @@ class BatchMaker:
         elif self._user_collates:
             with self._randomness.of_process().borrowed() as draws:
                 draws.seed(int(np.bitwise_xor.reduce(request.seeds)) ^ _FOR_COLLATING)
-                batch = self._collate_fn(values)
+                with stopping.stoppable():
+                    batch = self._collate_fn(values)
         else:
             batch = self._collate_fn(values)
         return MadeBatch(batch, len(indices))

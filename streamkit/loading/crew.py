@@ -7,8 +7,8 @@ from streamkit.loading.pool import WaitingWorkers, start_workers
 from streamkit.loading.prefetch import Prefetcher
 from streamkit.loading.workers import Maker, Worker, kill_all
 
-# A worker that needs more seconds than this to finish its batch is ended instead of kept.
-_PATIENCE = 2
+# The seconds for which threads are waited for. One on a dead mount must not hang the notebook.
+_PATIENCE = 0.5
 
 
 class Crew:
@@ -30,7 +30,7 @@ class Crew:
             start_workers(self.workers, count, maker, self._options, seed)
 
     def put_by(self, serving: object, seconds: float | None) -> None:
-        """Have the workers wait for another pass, once they have finished what they are making."""
+        """Have the workers wait for another pass."""
         if self.prefetcher and self.workers:
             self.prefetcher.stop()
             if self.prefetcher.join(_PATIENCE):
@@ -43,4 +43,4 @@ class Crew:
             prefetcher.stop()
         kill_all(self.workers)
         if prefetcher:
-            prefetcher.join()
+            prefetcher.join(_PATIENCE)

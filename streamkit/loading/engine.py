@@ -17,11 +17,13 @@ from streamkit.loading.options import LoadOptions
 from streamkit.loading.prefetch import Prefetcher, ReadyBatch
 from streamkit.loading.quick import QuickBatches
 from streamkit.loading.workers import Worker
+from streamkit.memory.making import current_tab
 from streamkit.memory.sizing.walk import measure
 from streamkit.pipeline.batching import NotCached, PixelBatch
 from streamkit.pipeline.pipeline import Weight
 from streamkit.sampling.plan import BatchRequest, EpochPlan
 from streamkit.util import stopwatch
+from streamkit.util.interrupts import shielded
 
 # A cached batch of up to this many bytes is made in less time than it takes to change threads.
 _QUICK = 4 << 20
@@ -63,6 +65,7 @@ class Engine:
     def ahead(self) -> int:
         return self._crew.ahead
 
+    @shielded()
     def take(self) -> ReadyBatch | None:
         if self._taken == len(self._plan):
             return None
@@ -77,7 +80,7 @@ class Engine:
                 self._trusts_the_cache = False
                 ready = self._next()
             self._taken += 1
-            if self._allowance.observe(ready.size, ready.scratch):
+            if self._allowance.observe(ready.size, ready.scratch, ready.decode):
                 each = ready.size // ready.samples, ready.scratch // ready.samples
                 self._maker.pipeline.weight = Weight(*each)
             if crew.prefetcher:
@@ -87,6 +90,7 @@ class Engine:
     def count_delivery(self) -> None:
         self._plan.delivered += 1
 
+    @shielded()
     def stop(self) -> None:
         """End the threads and processes, unless someone is waiting on them right now."""
         if os.getpid() == self._owner and self._busy.acquire(blocking=False):
@@ -97,6 +101,7 @@ class Engine:
 
     close = stop
 
+    @shielded()
     def spare_workers(self) -> None:
         if os.getpid() != self._owner:
             return
@@ -165,6 +170,7 @@ class Engine:
             pipeline.fetch,
             self._plan,
             self._taken,
+            self._allowance.meter(self._taken),
             share=not in_processes,
         )
 
@@ -196,6 +202,8 @@ class Engine:
         if self._mover and self._mover.takes_pixels:
             size = math.prod(batch.pixels.shape) + _size_of_rest(batch)
             return ReadyBatch(batch, count, size, copies * size)
+        if tab := current_tab():
+            tab.keep(math.prod(batch.pixels.shape) * (4 if batch.tail.factors else 1))
         images = batch.tail.apply(
             batch.pixels, batch.flips, self._allowance.buffers.allocate, threads
         )

@@ -226,7 +226,8 @@ class Loader(DataLoader[Any]):
         self._accelerate.begin_pass()
         if self._is_stream:
             return PassIterator(self, self._over_stream(), None)
-        return PassIterator(self, self._over_indices(), self._after_a_bad_batch)
+        batches = functools.partial(self._over_indices, [])
+        return PassIterator(self, batches(0), batches)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, counted from 0. Example: ``loader.set_epoch(3)``."""
@@ -275,21 +276,20 @@ class Loader(DataLoader[Any]):
     def __repr__(self) -> str:
         return f"<Loader of {self.dataset!r}: batch_size={self.batch_size}>"
 
-    def _over_indices(self, plan: EpochPlan | None = None) -> Batches:
-        plan = self._schedule.begin() if plan is None else plan
+    def _over_indices(self, begun: list[EpochPlan], bad_batches: int) -> Batches:
+        """`begun` keeps this iterator's plan, so that it can go on after an exception."""
+        if bad_batches and not begun:
+            return
+        plan: EpochPlan | None = begun[0] if begun else self._schedule.begin()
         while plan is not None:
+            begun[:] = [plan]
+            plan.delivered, bad_batches = min(len(plan), plan.delivered + bad_batches), 0
             pipeline = pipeline_of(self.dataset, plan.keys)
             maker = BatchMaker(self.dataset, pipeline, self._collate(), self._schedule.keeps_step)
             engine = functools.partial(Engine, maker, plan)
             yield from self._passes.run(engine, self._options(), len(plan), pipeline)
             self._report_skips(pipeline)
             plan = self._schedule.go_on()
-
-    def _after_a_bad_batch(self) -> Batches:
-        plan = self._schedule.latest
-        if plan is not None and plan.delivered < len(plan):
-            plan.delivered += 1
-            yield from self._over_indices(plan)
 
     def _over_stream(self) -> Batches:
         maker = StreamMaker(self.dataset, self.batch_size or 1, self.drop_last, self._collate())

@@ -1,5 +1,6 @@
 """Running a loader's passes, and what it keeps from one to the next."""
 
+import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sized
@@ -17,7 +18,8 @@ from streamkit.loading.timing import PassTimes
 from streamkit.memory import registry
 from streamkit.memory.ledger import ledger
 from streamkit.pipeline.pipeline import Pipeline
-from streamkit.util import progress, stopwatch
+from streamkit.util import forking, progress, stopwatch
+from streamkit.util.interrupts import shielded
 
 Batches = Generator[Any, None, None]
 
@@ -40,15 +42,18 @@ class BatchSource(Protocol):
 
 
 class PassIterator:
-    """As with torch's, asking again after an exception gives the batch after the bad one."""
+    """As with torch's, asking again after an exception gives the batch after the bad one.
+
+    After an interrupt it gives the batch that was awaited. `go_on` is told how many to pass over.
+    """
 
     def __init__(
-        self, loader: Sized, batches: Batches, go_on: Callable[[], Batches] | None
+        self, loader: Sized, batches: Batches, go_on: Callable[[int], Batches] | None
     ) -> None:
         self._loader = loader
         self._batches = batches
         self._go_on = go_on
-        self._has_failed = False
+        self._bad_batches: int | None = None
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -57,12 +62,14 @@ class PassIterator:
         return self
 
     def __next__(self) -> Any:
-        if self._has_failed and self._go_on is not None:
-            self._batches, self._has_failed = self._go_on(), False
+        if self._bad_batches is not None and self._go_on is not None:
+            self._batches, self._bad_batches = self._go_on(self._bad_batches), None
         try:
             return next(self._batches)
-        except Exception as error:
-            self._has_failed = not isinstance(error, StopIteration)
+        except StopIteration:
+            raise
+        except BaseException as error:
+            self._bad_batches = int(isinstance(error, Exception))
             raise
 
     def close(self) -> None:
@@ -78,7 +85,6 @@ class Passes:
         self._waiting = WaitingWorkers()
         self._allowances = registry.WeakRoll[PrefetchAllowance]()
         self._spare: list[PrefetchAllowance] = []  # the last pass's, for its buffers
-        # At exit, a thread that is still inside torch would abort the interpreter.
         weakref.finalize(self, _stop, self.engines, self._waiting)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -92,21 +98,33 @@ class Passes:
         pipeline: Pipeline | None,
     ) -> Iterator[Any]:
         ledger().read_settings(disk.budget)
-        allowance = self._spare.pop() if self._spare else PrefetchAllowance()
-        self._allowances.add(allowance)
+        forking.use_one_thread_in_children()
+        allowance = self._allowance()
         engine = make_engine(options, allowance, Crew(options, self._waiting))
         self.engines.add(engine)
         self.latest = PassTimes(pipeline)
         try:
-            yield from _delivered(engine, options, length, self.latest)
-            engine.spare_workers()
-        except GeneratorExit:  # the user's loop has ended early
-            engine.spare_workers()
-            raise
+            try:
+                yield from _delivered(engine, options, length, self.latest)
+                engine.spare_workers()
+            except GeneratorExit:  # the user's loop has ended early
+                engine.spare_workers()
+                raise
+            finally:
+                engine.close()
         finally:
-            engine.close()
+            engine.close()  # again, for an interrupt that came just before the first
             self._spare[:] = [allowance]
 
+    @shielded()
+    def _allowance(self) -> PrefetchAllowance:
+        if self._spare and (spare := self._spare.pop()).owner == os.getpid():
+            return spare
+        allowance = PrefetchAllowance()
+        self._allowances.add(allowance)
+        return allowance
+
+    @shielded()
     def close(self) -> None:
         _stop(self.engines, self._waiting)
         for allowance in self._allowances:
@@ -160,6 +178,7 @@ def _tell_the_panel(times: PassTimes) -> None:
         registry.advice.append(advise(times).brief)
 
 
+@shielded()
 def _stop(engines: registry.WeakRoll[BatchSource], waiting: WaitingWorkers) -> None:
     for engine in engines:
         engine.close()

@@ -9,13 +9,14 @@ from streamkit.loading.options import LoadOptions
 from streamkit.loading.workers import Maker, Worker, kill_all, pickled
 from streamkit.memory import registry
 from streamkit.memory.ledger import PREFETCH
+from streamkit.util.interrupts import shielded
 
 
 class WaitingWorkers:
     """A `Holder`, so that `release` ends them: a forked process keeps all that it inherited."""
 
     kind = PREFETCH
-    held = shared_bytes = last_used = 0
+    held = last_used = 0
 
     def __init__(self) -> None:
         self._workers: list[Worker] = []
@@ -47,6 +48,7 @@ class WaitingWorkers:
     def shrink(self, size: int) -> None:
         """They hold nothing that the budget counts."""
 
+    @shielded()
     def release(self) -> None:
         if self._owner == os.getpid():
             self._stop_timer()

@@ -1,5 +1,9 @@
 """Making batches ahead, in order."""
 
+import atexit
+import contextlib
+import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -10,10 +14,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from streamkit.loading.devices import DeviceMover
+from streamkit.memory import registry
+from streamkit.memory.making import Meter, Tab, charged_to
 from streamkit.sampling.plan import BatchRequest
-from streamkit.util import stopwatch
+from streamkit.util import forking, stopping, stopwatch
 
 Fetches = list[Future[None]]
+
+_MOST_SECONDS_AT_EXIT = 10
 
 
 class ReadyBatch(NamedTuple):
@@ -24,6 +32,7 @@ class ReadyBatch(NamedTuple):
     size: int
     scratch: int
     laps: stopwatch.Laps = {}
+    decode: int = 0  # the most that one sample of its pass has taken to decode
 
     def sent_by(self, mover: DeviceMover | None) -> "ReadyBatch":
         if mover is None or not self.samples:
@@ -56,13 +65,17 @@ class Prefetcher:
         fetch: Callable[[np.ndarray], Fetches],
         plan: Requests,
         first: int,
+        meter: Meter,
         share: bool,
     ) -> None:
         self._fetch = fetch
         self._plan = plan
         self._share = share
         self._submitted = self._taken = first
-        self._lanes = [_Lane(make) for make in makers]
+        self._meter = meter
+        self._stop = stopping.Stop()
+        self._stop.when_set(meter.close)
+        self._lanes = [_Lane(make, self._stop) for make in makers]
 
     @property
     def ahead(self) -> int:
@@ -75,69 +88,98 @@ class Prefetcher:
             if self._share and at_once < len(self._lanes):
                 request = request._replace(threads=len(self._lanes) // at_once)
             lane = self._lanes[self._submitted % len(self._lanes)]
-            lane.inbox.put((request, self._fetch(request.indices)))
+            with self._stop.applied():
+                fetches = self._fetch(request.indices)
+            lane.inbox.put(_Job(request, fetches, Tab(self._meter, self._submitted)))
             self._submitted += 1
 
     def take(self, timeout: float | None) -> ReadyBatch:
         self.submit(1)
-        try:
-            result = self._lanes[self._taken % len(self._lanes)].outbox.get(timeout=timeout)
-        except Empty:
-            raise RuntimeError(
-                f"The loader timed out after {timeout} seconds without a batch. Raise timeout=, or "
-                "pass num_workers=0 and interrupt it to see where loading is stuck."
-            ) from None
+        result = self._lanes[self._taken % len(self._lanes)].next_result(timeout)
         self._taken += 1
+        self._meter.count_delivery()
         if isinstance(result, BaseException):
             try:
                 raise result
             finally:
                 del result  # or the traceback would hold itself, and its frames, in a cycle
-        return result
+        return result._replace(decode=self._meter.largest_decode)
 
     def stop(self) -> None:
-        for lane in self._lanes:
-            lane.stopping.set()
-            lane.inbox.put(None)
+        self._stop.set()
 
-    def join(self, seconds: float = 10) -> bool:
-        """Says whether all threads have ended. One on a dead mount must not hang the notebook."""
+    def join(self, seconds: float) -> bool:
+        """Says whether all threads have ended. One that has not will, after its sample."""
+        deadline = time.monotonic() + seconds
         threads = [lane.thread for lane in self._lanes]
         for thread in threads:
             if thread is not threading.current_thread():
-                thread.join(seconds)
+                thread.join(max(0, deadline - time.monotonic()))
         return not any(thread.is_alive() for thread in threads)
+
+
+class _Job(NamedTuple):
+    request: BatchRequest
+    fetches: Fetches
+    tab: Tab
 
 
 class _Lane:
     """One thread, with the requests that wait for it and the batches that it has made."""
 
-    def __init__(self, make: Callable[[BatchRequest], ReadyBatch]) -> None:
-        self.inbox: SimpleQueue[tuple[BatchRequest, Fetches] | None] = SimpleQueue()
-        self.outbox: SimpleQueue[ReadyBatch | BaseException] = SimpleQueue()
-        self.stopping = threading.Event()
+    def __init__(self, make: Callable[[BatchRequest], ReadyBatch], stop: stopping.Stop) -> None:
+        self.inbox: SimpleQueue[_Job | None] = SimpleQueue()
+        self._outbox: SimpleQueue[ReadyBatch | BaseException] = SimpleQueue()
+        self.stop = stop
+        stop.when_set(functools.partial(self.inbox.put, None))
         self.thread = threading.Thread(
             target=self._work, args=(make,), name="streamkit-loader", daemon=True
         )
         self.thread.start()
+        _lanes.add(self)
+
+    def next_result(self, timeout: float | None) -> ReadyBatch | BaseException:
+        deadline = time.monotonic() + (timeout or math.inf)
+        while time.monotonic() < deadline:
+            stopping.check()
+            with contextlib.suppress(Empty):
+                return self._outbox.get(timeout=stopping.GLANCE)
+        raise RuntimeError(
+            f"The loader timed out after {timeout} seconds without a batch. Raise timeout=, or "
+            "pass num_workers=0 and interrupt it to see where loading is stuck."
+        )
 
     def _work(self, make: Callable[[BatchRequest], ReadyBatch]) -> None:
-        while (item := self.inbox.get()) is not None and not self.stopping.is_set():
-            try:
-                self.outbox.put(_fetched_and_made(make, *item))
-            except BaseException as error:
-                self.outbox.put(error)
+        while (job := self.inbox.get()) is not None and not self.stop.is_set():
+            with self.stop.applied(), forking.at_work(), charged_to(job.tab):
+                try:
+                    self._outbox.put(_fetched_and_made(make, job))
+                except stopping.Stopped:
+                    return
+                except BaseException as error:
+                    self._outbox.put(error)
 
 
-def _fetched_and_made(
-    make: Callable[[BatchRequest], ReadyBatch], request: BatchRequest, fetches: Fetches
-) -> ReadyBatch:
-    if not fetches:
-        return make(request)
+def _fetched_and_made(make: Callable[[BatchRequest], ReadyBatch], job: _Job) -> ReadyBatch:
     start = time.perf_counter()
-    for fetch in fetches:  # first, or a worker would fetch the same blocks again
-        fetch.result()
+    for fetch in job.fetches:  # first, or a worker would fetch the same blocks again
+        stopping.result_of(fetch)
     waited = time.perf_counter() - start
-    ready = make(request)
+    ready = make(job.request)
+    job.tab.settle(ready.size)
+    if not job.fetches:
+        return ready
     read = waited + ready.laps.get(stopwatch.READ, 0)
     return ready._replace(laps={**ready.laps, stopwatch.READ: read})
+
+
+_lanes = registry.WeakRoll[_Lane]()
+
+
+@atexit.register
+def _end_all_lanes() -> None:
+    """A thread that is still inside torch at exit would abort the interpreter."""
+    for lane in _lanes:
+        if lane.thread.is_alive():
+            lane.stop.set()
+            lane.thread.join(_MOST_SECONDS_AT_EXIT)

@@ -18,12 +18,15 @@ from streamkit.loading.devices import on_the_cpu
 from streamkit.loading.options import LoadOptions
 from streamkit.loading.prefetch import Prefetcher, ReadyBatch
 from streamkit.loading.workers import Maker, Worker
+from streamkit.memory.making import current_tab
 from streamkit.memory.sizing.walk import measure
 from streamkit.pipeline.stacking import RoomFor
+from streamkit.pipeline.weighing import size_of
 from streamkit.sampling.plan import BatchRequest
 from streamkit.transforms.adapters import ADAPTERS
 from streamkit.transforms.randomness import Randomness
-from streamkit.util import stopwatch
+from streamkit.util import stopping, stopwatch
+from streamkit.util.interrupts import shielded
 
 
 class StreamMaker:
@@ -32,8 +35,7 @@ class StreamMaker:
     def __init__(
         self, dataset: Iterable[object], size: int, drop_last: bool, collate_fn: Collate | None
     ) -> None:
-        self.dataset: object = dataset
-        self._stream = dataset
+        self.dataset = dataset
         self._size = size
         self._fewest = size if drop_last else 1
         self._collate_fn = collate_fn or stack
@@ -45,9 +47,17 @@ class StreamMaker:
         self._randomness.of_process()
 
     def __call__(self, request: BatchRequest, room_for: RoomFor | None = None) -> MadeBatch:
+        with stopping.stoppable():
+            return self._make(request, in_our_worker=room_for is not None)
+
+    def _make(self, request: BatchRequest, in_our_worker: bool) -> MadeBatch:
         if request.indices[0] == 0:
-            self._begin(in_our_worker=room_for is not None)
-        samples = list(itertools.islice(self._samples or (), self._size))
+            self._begin(in_our_worker)
+        samples, tab = [], current_tab()
+        for sample in itertools.islice(self._samples or (), self._size):
+            samples.append(sample)
+            if tab is not None:
+                tab.keep(size_of(sample))
         stopwatch.lap(stopwatch.READ)
         if (count := len(samples)) < self._size:
             self._samples = None
@@ -60,7 +70,7 @@ class StreamMaker:
             self._is_bound = True
             self._randomness.of_process().bind_for_good(worker.seed)
         # In a chain, since an iterator with a length of 0 would count as false.
-        self._samples = itertools.chain(iter(self._stream))
+        self._samples = itertools.chain(iter(self.dataset))
 
 
 class _Turns:
@@ -102,6 +112,7 @@ class StreamEngine:
     def ahead(self) -> int:
         return self._crew.ahead
 
+    @shielded()
     def take(self) -> ReadyBatch | None:
         if self._is_closed:
             raise StreamkitError(
@@ -124,12 +135,14 @@ class StreamEngine:
     def stop(self) -> None:
         """Its workers hold its place, so they stay until it is closed."""
 
+    @shielded()
     def close(self) -> None:
         if os.getpid() == self._owner and not self._is_closed:
             self._is_closed = True
             self._crew.dismiss()
             self._allowance.stop()
 
+    @shielded()
     def spare_workers(self) -> None:
         if self._options.persistent and os.getpid() == self._owner:
             self._crew.put_by(self._maker.dataset, None)
@@ -140,14 +153,15 @@ class StreamEngine:
         if count:
             self._crew.hire(count, self._maker, self._seed, lambda served: served is dataset)
             makers = [functools.partial(self._finish, worker) for worker in self._crew.workers]
-            self._crew.prefetcher = Prefetcher(makers, lambda _: [], self._turns, 0, share=False)
+            meter = self._allowance.meter(0)
+            self._crew.prefetcher = Prefetcher(makers, lambda _: [], self._turns, 0, meter, False)
 
     def _next(self) -> ReadyBatch:
         if (prefetcher := self._crew.prefetcher) is None:
             ready = self._finish(self._maker, self._turns[self._taken])
         else:
             ready = prefetcher.take(self._options.timeout)
-        self._allowance.observe(ready.size, ready.scratch)
+        self._allowance.observe(ready.size, ready.scratch, ready.decode)
         if prefetcher:
             prefetcher.submit(self._allowance.depth())
         return ready

@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import sys
 import time
 import traceback
 import warnings
@@ -28,11 +27,12 @@ from streamkit.loading.identity import WorkerIdentity
 from streamkit.loading.mailbox import Mailbox
 from streamkit.memory import system
 from streamkit.memory.ledger import ledger
+from streamkit.memory.making import charged_to, current_tab
 from streamkit.pipeline.batching import PixelBatch
 from streamkit.pipeline.stacking import RoomFor
 from streamkit.sampling.plan import BatchRequest
 from streamkit.transforms.randomness import own_the_process
-from streamkit.util import stopwatch
+from streamkit.util import forking, stopping, stopwatch
 from streamkit.util.units import format_size
 
 # A pipe buffers each message whole, so large arrays go in pieces.
@@ -48,7 +48,8 @@ Context = Any
 class Maker(Protocol):
     """What makes a pass's batches. A worker gets a copy."""
 
-    dataset: object
+    @property
+    def dataset(self) -> object: ...
 
     def ready_to_fork(self) -> None: ...
 
@@ -106,30 +107,41 @@ class Worker:
             self._process.start()
         theirs.close()
         self._last_posted: object = None
+        self._owes_a_reply = False
 
     def __call__(self, request: BatchRequest) -> MadeBatch:
         try:
             while self._unsent:
                 self._pipe.send_bytes(self._unsent.pop(0))
-            self._pipe.send(request)
-            # A process that the worker started may keep the pipe open after the worker has died.
-            while not self._pipe.poll(1):
-                if not self._process.is_alive():
-                    raise EOFError
+            if self._owes_a_reply:  # to a pass that was stopped meanwhile
+                self._await_reply()
+                _receive(self._pipe)
+            self._pipe.send((request, current_tab()))
+            self._owes_a_reply = True
+            self._await_reply()
             arrived = time.perf_counter()
             reply = _receive(self._pipe)
+            self._owes_a_reply = False
         except (EOFError, OSError):
+            stopping.check()
             raise self._death(request) from None
         self._may_lack_a_guard = False
         stopwatch.start({**(reply.laps or {}), stopwatch.TRANSFER: time.perf_counter() - arrived})
         for warning in reply.warnings:
             warnings.warn_explicit(*warning, registry=_shown)
-        if isinstance(reply.result, Exception):
+        if isinstance(reply.result, BaseException):
             raise reply.result from WorkerTraceback(f"\n{reply.trace}")
         assert isinstance(reply.result, MadeBatch)
         if isinstance(batch := reply.result.batch, PixelBatch):
             self._last_posted = batch.pixels  # so that the mailbox stays mapped
         return reply.result
+
+    def _await_reply(self) -> None:
+        while not self._pipe.poll(stopping.GLANCE):
+            stopping.check()
+            # A process that the worker started may keep the pipe open after the worker has died.
+            if not self._process.is_alive():
+                raise EOFError
 
     def is_alive(self) -> bool:
         return bool(self._process.is_alive())
@@ -180,9 +192,7 @@ def _serve(pipe: Connection, inherited: _Inherited | None) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler that saves a checkpoint is not for us
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the loader decides what an interrupt means
     gc.freeze()  # collecting inherited objects would copy their pages, and run their finalizers
-    torch.set_num_threads(1)
-    if (cv2 := sys.modules.get("cv2")) is not None:
-        cv2.setNumThreads(0)  # its threads would spin, on cores that other workers need
+    forking.use_one_thread()  # more would spin, on cores that other workers need
     torch.set_default_device(None)  # a forked process cannot use its parent's GPU
     own_the_process()
     warned, mailbox = _collect_warnings(), Mailbox()
@@ -192,14 +202,17 @@ def _serve(pipe: Connection, inherited: _Inherited | None) -> None:
     with contextlib.suppress(EOFError, OSError):
         pickles = [] if inherited else [pipe.recv_bytes(), pipe.recv_bytes()]
         while pipe in wait([pipe, parent.sentinel]):
-            request = pipe.recv()
+            request, tab = pipe.recv()
             try:
                 maker = maker or _settle_in(inherited, pickles)
                 stopwatch.start()
-                made = _posted(maker(request, mailbox.room_for), mailbox)
+                with charged_to(tab):
+                    made = _posted(maker(request, mailbox.room_for), mailbox)
                 stopwatch.lap(stopwatch.COLLATE)
                 parts = codec.encode(_Reply(made, warned, laps=stopwatch.laps()))
                 del made
+            except stopping.Stopped as stopped:
+                parts = codec.encode(_Reply(stopped, warned))
             except Exception as error:
                 parts = codec.encode(_Reply(_portable(error), warned, traceback.format_exc()))
             warned.clear()

@@ -8,9 +8,10 @@ import types
 
 from streamkit.errors import MemoryBudgetError
 from streamkit.memory import ipython, pressure, registry, system
-from streamkit.memory.release import process_bytes, trim_heap
+from streamkit.memory.release import process_bytes
 from streamkit.memory.variables import scan
 from streamkit.settings import Size, parse_size
+from streamkit.util import interrupts
 from streamkit.util.units import format_size
 
 _RESERVE = 0.05
@@ -50,7 +51,7 @@ class _Alarm:
         self._threshold = 0
         self._owner = os.getpid()
         self._outer = pressure.guard
-        self._old_handler = signal.signal(_SIGNAL, self._raise)
+        self._old_handler = signal.signal(_SIGNAL, self._signalled)
         pressure.guard = self
         pressure.watch()
 
@@ -68,7 +69,7 @@ class _Alarm:
         if self.headroom() < self._threshold:
             if any(cache.held for cache in registry.caches()):
                 return  # use has grown since they gave way, and at the next look they will again
-            trim_heap()
+            system.trim_heap()
         if (headroom := self.headroom()) < self._threshold:
             self._threshold = headroom - _GRACE
             _thread.interrupt_main(_SIGNAL)
@@ -77,7 +78,10 @@ class _Alarm:
             if headroom > 0:
                 self._threshold = 0
 
-    def _raise(self, number: int, frame: types.FrameType | None) -> None:
+    def _signalled(self, number: int, frame: types.FrameType | None) -> None:
+        interrupts.when_exposed(lambda: self._raise(frame))
+
+    def _raise(self, frame: types.FrameType | None) -> None:
         frames = []
         while frame is not None:
             if frame.f_code.co_name == "run_code" and "IPython" in frame.f_code.co_filename:

@@ -4,7 +4,7 @@ from typing import Protocol
 
 
 class Holder(Protocol):
-    """A cache, or a loader's prefetch. It enrols in `registry.holders`."""
+    """A cache, a loader's prefetch or remote blocks. It enrols in `registry.holders`."""
 
     @property
     def kind(self) -> int:
@@ -13,10 +13,6 @@ class Holder(Protocol):
     @property
     def held(self) -> int:
         """The bytes that it counts against the budget."""
-
-    @property
-    def shared_bytes(self) -> int:
-        """Its RAM that lies in shared files, which a process's own counters miss."""
 
     @property
     def last_used(self) -> int:

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 
 import numpy as np
-import psutil
 
 from streamkit import settings
 from streamkit.memory import system
 from streamkit.memory.shared import Handle, SharedFile
+from streamkit.util.files import is_running
 
 DEFAULT_MEMORY = "40%"
 
@@ -17,7 +17,8 @@ _ROWS = 2048
 _FIELDS = ("owner", "kind", "held", "group", "born", "used", "spent")
 _BUDGET, _CEILING, _DISK, _CLOCK, _CREATOR, _HEADER = range(6)
 
-_current: "Ledger | None" = None
+# The first is the one. Appending is how threads that race to make it come to agree.
+_known: list["Ledger"] = []
 
 
 class Ledger:
@@ -71,10 +72,8 @@ class Ledger:
 
     def claim(self, kind: int, group: int = 0) -> int | None:
         """Take a free row, or give None if all are taken."""
+        self.reap()
         with self.file.locked():
-            for pid in np.unique(self.owner[self.owner > 0]).tolist():
-                if not psutil.pid_exists(pid):
-                    self._free(self.owner == pid)
             row = int(self.owner.argmin())
             if self.owner[row]:
                 return None
@@ -82,6 +81,13 @@ class Ledger:
             self.born[row] = self.used[row] = self.clock
             self.spent[row] = 0
             return row
+
+    def reap(self) -> None:
+        """Take back the shares of processes that have died."""
+        for pid in set(self.owner[self.owner > 0].tolist()) - {os.getpid()}:
+            if not is_running(pid):
+                with self.file.locked():
+                    self._free(self.owner == pid)
 
     def free_own(self, row: int) -> None:
         """Give a row back, unless this is a forked copy. Finalizers call it: no lock."""
@@ -109,17 +115,19 @@ class Ledger:
 
 def ledger() -> Ledger:
     """The ledger of this process, which forked workers inherit."""
-    global _current
-    if _current is None:
-        _current = Ledger.create()
-    return _current
+    return _known[0] if _known else _adopt(Ledger.create())
 
 
 def join(handle: Handle) -> Ledger | None:
     """Open the ledger of the process that started this one, and adopt it if we have none."""
-    global _current
     if (file := SharedFile.attach(handle)) is None:
         return None
     joined = Ledger(file)
-    _current = _current or joined
+    _adopt(joined)
     return joined
+
+
+def _adopt(book: Ledger) -> Ledger:
+    _known.append(book)
+    del _known[1:]
+    return _known[0]

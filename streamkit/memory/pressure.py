@@ -1,5 +1,7 @@
 """Having caches give way when the machine runs short of RAM."""
 
+import logging
+import os
 import threading
 import time
 from collections.abc import Collection
@@ -9,6 +11,7 @@ from streamkit.errors import MemoryBudgetError
 from streamkit.memory import registry, system
 from streamkit.memory.holder import Holder
 from streamkit.memory.ledger import CACHE, ledger
+from streamkit.util.interrupts import shielded
 from streamkit.util.units import format_size
 
 # Caches leave this share of the limit free: room for what a fast allocator takes between looks.
@@ -34,14 +37,16 @@ guard: Limiter | None = None
 _watcher: threading.Thread | None = None
 
 
+@shielded()
 def watch() -> None:
     """Keep an eye on free RAM for as long as there is a cache or a guard."""
     global _watcher
-    if ledger().is_ours and not (_watcher and _watcher.is_alive()):
+    if _needed() and not (_watcher and _watcher.is_alive()):
         _watcher = threading.Thread(target=_watch, name="streamkit-memory", daemon=True)
         _watcher.start()
 
 
+@shielded()
 def fit(sparing: Collection[Holder] = ()) -> None:
     """Shrink prefetch, then the least recently used caches, until the budget holds."""
     book = ledger()
@@ -64,11 +69,14 @@ def require(size: int, what: str) -> None:
             "without the caches. Use smaller samples or batches, or free memory: sk.release() "
             "names the variables that hold it."
         )
-    for cache in registry.caches():
-        if short > 0:
-            before = cache.held
-            cache.shrink(before - short)
-            short -= before - cache.held
+    take_from_caches(short)
+
+
+def take_from_caches(size: int) -> None:
+    for cache in sorted(registry.caches(), key=lambda cache: cache.last_used):
+        if size > 0 and (before := cache.held):
+            cache.shrink(before - size)
+            size -= before - cache.held
 
 
 def look() -> None:
@@ -77,25 +85,44 @@ def look() -> None:
     spare = ram.available - int(_RESERVE * ram.limit)
     if active is not None:
         spare = min(spare, active.headroom() - _STEP)
-    book.set_ceiling((int(book.held.sum()) + spare) // _STEP * _STEP)
-    if book.room() < 0:
-        fit()
+    book.reap()
+    if book.is_ours:
+        book.set_ceiling((int(book.held.sum()) + spare) // _STEP * _STEP)
+        if book.room() < 0:
+            fit()
+    else:  # a child with a guard of its own, which is no limit for its parent
+        take_from_caches(-spare)
     if active is not None:
         active.judge()
 
 
 def _watch() -> None:
     global _watcher
+    has_failed = False
     while _needed():
         start = time.thread_time()
-        look()
+        try:
+            look()
+        except Exception:  # such as a moment without a free descriptor
+            if not has_failed:
+                logging.getLogger("streamkit").exception("Could not read memory use. Trying again.")
+            has_failed = True
         cost = time.thread_time() - start
         time.sleep(min(0.5, max(10 * cost, _INTERVAL if guard is None else _INTERVAL / 5)))
-    ledger().set_ceiling(None)
+    if ledger().is_ours:
+        ledger().set_ceiling(None)
     _watcher = None
-    if _needed():  # one was made just now, and saw this thread still alive
-        watch()
+    watch()  # for one that was made just now, and saw this thread still alive
 
 
 def _needed() -> bool:
-    return guard is not None or bool(registry.caches())
+    return guard is not None or (ledger().is_ours and bool(registry.caches()))
+
+
+def _leave_the_guard_behind() -> None:
+    global guard
+    guard = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_the_guard_behind)

@@ -1,17 +1,16 @@
 """Giving memory back to the operating system, and measuring how much came back."""
 
-import ctypes
 import gc
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
 
-from streamkit.memory import gpu, ipython, registry, system
+from streamkit.memory import gpu, ipython, registry, slab, system
 from streamkit.memory.ledger import PREFETCH
 from streamkit.memory.roots import calling_function
 from streamkit.memory.variables import Scan, Size, Variable, scan
-from streamkit.util import markup
+from streamkit.util import interrupts, markup
 from streamkit.util.units import format_size
 
 # What each variable held at the previous release.
@@ -63,9 +62,10 @@ def release(cache: bool = True, *, history: bool = True) -> Released:
 def release_and_scan(cache: bool, history: bool) -> tuple[Released, Scan]:
     global _sizes_then
     before = in_use()
-    for holder in [*registry.running, *registry.holders]:
-        if holder.kind == PREFETCH:
-            holder.release()
+    with interrupts.shielded():
+        for holder in [*registry.running, *registry.holders]:
+            if holder.kind == PREFETCH:
+                holder.release()
     if cache:
         drop_caches()
     if history:
@@ -83,11 +83,12 @@ def in_use() -> Size:
 
 def give_back(before: Size) -> Size:
     """Return to the system what nothing refers to. Says how much less is in use than `before`."""
-    gc.collect()
+    with interrupts.shielded():  # or one would cut a finalizer short
+        gc.collect()
     gpu.empty_caches()
     if pool := getattr(sys.modules.get("pyarrow"), "default_memory_pool", None):
         pool().release_unused()  # pandas keeps its text there
-    trim_heap()
+    system.trim_heap()
     freed = Size(*(max(0, then - now) for then, now in zip(before, in_use(), strict=True)))
     registry.mark("release", format_size(sum(freed)))
     return freed
@@ -100,7 +101,7 @@ def scan_now() -> Scan:
 
 def _scan(frames: Iterable[FrameType]) -> Scan:
     found = scan(frames, _sizes_then)
-    trim_heap()  # of the scan's own lists, which the next reading would count
+    system.trim_heap()  # of the scan's own lists, which the next reading would count
     return found
 
 
@@ -115,7 +116,7 @@ def in_no_variable(size: Size) -> str:
 
 
 def bytes_outside_caches() -> int:
-    return process_bytes() - sum(holder.shared_bytes for holder in registry.holders)
+    return process_bytes() - slab.allocated()
 
 
 def drop_caches() -> None:
@@ -125,10 +126,4 @@ def drop_caches() -> None:
 
 def process_bytes() -> int:
     """RAM of this process, its workers and its caches, by the system's count."""
-    return system.process_bytes(sum(holder.shared_bytes for holder in registry.holders))
-
-
-def trim_heap() -> None:
-    """Have glibc return the freed blocks that it keeps. Other allocators have no such call."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    return system.process_bytes(slab.allocated())

@@ -1,104 +1,100 @@
-"""A file that worker processes share, however they were started."""
+"""Memory that worker processes share."""
 
 import contextlib
-import functools
 import mmap
 import os
-import tempfile
 import weakref
-from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 
-from streamkit.util import files
+from streamkit.memory import slab
+from streamkit.memory.mapped import Address, MappedFile, whole_pages
 
-_open: "weakref.WeakValueDictionary[tuple[int, int], SharedFile]" = weakref.WeakValueDictionary()
+_open: "weakref.WeakValueDictionary[object, SharedFile]" = weakref.WeakValueDictionary()
 
 
 class Handle(NamedTuple):
-    """What another process needs to open the same file."""
+    """What another process needs to see the same memory."""
 
-    path: str
-    identity: tuple[int, int]
+    address: Address
+    start: int
     words: int
+    capacity: int
+
+    @property
+    def identity(self) -> object:
+        return self.address.identity, self.start
 
 
 class SharedFile:
-    """An open file whose first `words` 64-bit integers are mapped, as `numbers`."""
+    """A file, or a stretch of one, that starts with `words` 64-bit integers: `numbers`.
 
-    def __init__(self, fd: int, words: int, path: str | None) -> None:
-        self.fd = fd
-        self.path = path  # None for a file in RAM, which has no name
-        weakref.finalize(self, os.close, fd).atexit = False
-        status = os.fstat(fd)
-        self.identity = (status.st_dev, status.st_ino)
-        self.numbers = np.frombuffer(mmap.mmap(fd, words * 8), np.int64)
+    Other bytes follow them from the offset `end`. The first `capacity` are mapped, as `data`.
+    """
+
+    def __init__(self, file: MappedFile, words: int, start: int = 0, capacity: int = 0) -> None:
+        self._file = file
+        self._start = start
+        self.fd, self.path, self.locked = file.fd, file.path, file.locked
+        self.end = start + 8 * words
+        self.numbers = np.frombuffer(file.map, np.int64, words, start)
+        self.data = np.frombuffer(file.map, np.uint8, capacity, self.end)
+        self.data.flags.writeable = False
 
     @classmethod
     def create(cls, words: int) -> "SharedFile":
-        """A new file of zeros: a memfd, which /dev/shm does not limit, or a temporary file."""
-        path = None
-        try:
-            os.stat("/proc/self/fd")  # other processes reach a memfd through it
-            fd = os.memfd_create("streamkit")
-        except (AttributeError, OSError):
-            _sweep()
-            fd, path = tempfile.mkstemp(".shared", f"streamkit-{os.getpid()}-")
-        os.ftruncate(fd, words * 8)
-        file = cls(fd, words, path)
-        _open[file.identity] = file
-        if path:
-            weakref.finalize(file, _remove, path, os.getpid())
-        return file
+        """Zeros in a file of their own, and so with a lock of their own."""
+        return _enrolled(cls(MappedFile.create(8 * words), words))
+
+    @classmethod
+    def carve(cls, words: int, capacity: int = 0) -> "SharedFile":
+        """Zeros in a slab. Where there are none it has its own file, and no capacity."""
+        size = whole_pages(8 * words + capacity)
+        if (place := slab.carve(size)) is None:
+            return cls.create(words)
+        file, start = place
+        stretch = cls(file, words, start, capacity)
+        # A store's first page tells other processes that it was closed, and so it stays.
+        kept = mmap.PAGESIZE if capacity else 0
+        weakref.finalize(
+            stretch, _free, os.getpid(), file, start + kept, start + size
+        ).atexit = False
+        return _enrolled(stretch)
 
     @classmethod
     def attach(cls, handle: Handle) -> "SharedFile | None":
-        """Open the file behind `handle`, or give None if its owner has gone."""
-        if (file := _open.get(handle.identity)) is not None:
-            return file
-        try:
-            status = os.stat(handle.path)
-            if (status.st_dev, status.st_ino) != handle.identity:
-                return None
-            fd = os.open(handle.path, os.O_RDWR | files.BINARY)
-        except OSError:
+        """What `handle` stands for, or None if its owner has gone."""
+        if (known := _open.get(handle.identity)) is not None:
+            return known
+        if (file := MappedFile.attach(handle.address)) is None:
             return None
-        path = None if handle.path.startswith("/proc/") else handle.path
-        file = _open[handle.identity] = cls(fd, handle.words, path)
-        return file
+        return _enrolled(cls(file, handle.words, handle.start, handle.capacity))
 
     @property
     def handle(self) -> Handle:
-        path = self.path or f"/proc/{os.getpid()}/fd/{self.fd}"
-        return Handle(path, self.identity, len(self.numbers))
+        return Handle(self._file.address, self._start, len(self.numbers), len(self.data))
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        with files.locked(self.path or f"/proc/self/fd/{self.fd}"):
-            yield
+    def cut_at(self, size: int) -> None:
+        """Give back all but the first `size` of the bytes that follow the numbers."""
+        if len(self.data):  # shortening the file would crash whoever maps it
+            self._file.punch(self.end + size, whole_pages(self.end + len(self.data)))
+        else:
+            with contextlib.suppress(OSError):  # Windows refuses while the numbers are mapped
+                os.ftruncate(self.fd, self.end + size)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _attach_or_create, (self.handle,)
+
+
+def _enrolled(file: SharedFile) -> SharedFile:
+    return _open.setdefault(file.handle.identity, file)
 
 
 def _attach_or_create(handle: Handle) -> SharedFile:
     return SharedFile.attach(handle) or SharedFile.create(handle.words)
 
 
-@functools.cache
-def _sweep() -> None:
-    """Delete the files of processes that were killed, or that Windows did not let delete them."""
-    for path in Path(tempfile.gettempdir()).glob("streamkit-*-*.shared*"):
-        with contextlib.suppress(OSError, ValueError):
-            if not psutil.pid_exists(int(path.name.split("-")[1])):
-                path.unlink()
-
-
-def _remove(path: str, owner: int) -> None:
+def _free(owner: int, file: MappedFile, start: int, stop: int) -> None:
     if os.getpid() == owner:
-        for name in (path, f"{path}.lock"):
-            with contextlib.suppress(OSError):
-                os.unlink(name)
+        file.punch(start, stop)

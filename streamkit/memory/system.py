@@ -1,9 +1,11 @@
 """What the operating system says about memory and processors."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
+import sys
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -65,6 +67,12 @@ def process_bytes(cache: int) -> int:
     # PSS costs about 22 ms per GiB to read, so it is read only when there is someone to share with.
     anonymous = sum(map(_private, [me, *children])) if children else own["RssAnon:"] * 1024
     return anonymous + own["RssFile:"] * 1024 + max(own["RssShmem:"] * 1024, cache)
+
+
+def trim_heap() -> None:
+    """Have glibc return the freed blocks that it keeps. Other allocators have no such call."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _may_have_children() -> bool:

@@ -1,9 +1,14 @@
 """Single HTTP requests over kept-alive connections. Nothing here follows a redirect."""
 
+import contextlib
+import functools
 import logging
 import os
+import socket
 import threading
+import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import requests
 from requests.adapters import HTTPAdapter
@@ -13,6 +18,7 @@ from requests.structures import CaseInsensitiveDict
 from streamkit import __version__
 from streamkit.net.reply import Reply
 from streamkit.net.retry import Transient
+from streamkit.util import stopping
 
 CONNECT_TIMEOUT = 15.0
 READ_TIMEOUT = 60.0
@@ -28,15 +34,50 @@ def _outside_our_requests(record: logging.LogRecord) -> bool:
     return not getattr(_thread, "sending", False)
 
 
+class _Adapter(HTTPAdapter):
+    """Its connections are shut down when the thread that waits on them is stopped."""
+
+    def get_connection_with_tls_context(self, *arguments: Any, **options: Any) -> Any:
+        pool: Any = super().get_connection_with_tls_context(*arguments, **options)
+        pool.ConnectionCls = _stoppable(type(pool).ConnectionCls)
+        return pool
+
+
+@functools.cache
+def _stoppable(connection: Any) -> type:
+    class Stoppable(connection):
+        def getresponse(self) -> object:
+            _thread.withdraw = stopping.current().when_set(functools.partial(_shut, self.sock))
+            return super().getresponse()
+
+    return Stoppable
+
+
+def _shut(sock: socket.socket) -> None:
+    with contextlib.suppress(OSError, AttributeError):  # it may have been closed meanwhile
+        sock.shutdown(socket.SHUT_RDWR)
+
+
+# All links of a process share their connections, or many shards would use up its descriptors.
+_adapters: "weakref.WeakValueDictionary[int, _Adapter]" = weakref.WeakValueDictionary()
+
+
+def _adapter() -> _Adapter:
+    if (adapter := _adapters.get(os.getpid())) is None:
+        adapter = _adapters[os.getpid()] = _Adapter(pool_maxsize=32)
+        weakref.finalize(adapter, adapter.poolmanager.clear).atexit = False
+    return adapter
+
+
 class Connections:
-    """The connections and cookies of one link in one process.
+    """The cookies of one link in one process. The connections close with the last of these.
 
     A `requests.Session` is not used: it reads a redirect's whole body, lets `.netrc` replace the
     caller's Authorization, and is not safe across threads.
     """
 
     def __init__(self) -> None:
-        self._adapter = HTTPAdapter(pool_maxsize=32)
+        self._adapter = _adapter()
         self._cookies = RequestsCookieJar()
         self._lock = threading.Lock()
         # urllib3 logs each URL with its query, which is where signatures and keys are.
@@ -44,18 +85,18 @@ class Connections:
             logging.getLogger(name).addFilter(_outside_our_requests)
 
     def send(self, url: str, headers: Mapping[str, str]) -> Reply:
-        _thread.sending = True
+        stopping.check()
+        _thread.sending, _thread.withdraw = True, bool
         try:
             return self._send(url, headers)
         except Exception as error:
+            _thread.withdraw()
             failure = _explain(error)
         finally:
             _thread.sending = False
+        stopping.check()
         # Raised outside the handler, so that the library's error and its URL are not chained.
         raise failure
-
-    def close(self) -> None:
-        self._adapter.close()
 
     def _send(self, url: str, headers: Mapping[str, str]) -> Reply:
         sent = CaseInsensitiveDict({"User-Agent": f"streamkit/{__version__}", "Accept": "*/*"})
@@ -72,7 +113,7 @@ class Connections:
         )
         with self._lock:
             extract_cookies_to_jar(self._cookies, request, response.raw)
-        return Reply(response.status_code, response.headers, response.raw)
+        return Reply(response.status_code, response.headers, response.raw, _thread.withdraw)
 
 
 def _explain(error: Exception) -> Exception:

@@ -8,6 +8,7 @@ import sys
 from base64 import b64decode, b64encode
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import datetime, timezone
 from importlib import import_module
 from urllib.parse import unquote, unquote_plus, urlsplit
 
@@ -47,6 +48,16 @@ def kaggle(ask: bool) -> str | None:
         with suppress(ValueError, KeyError, TypeError):
             saved = json.loads(_file(f"{folder}/kaggle.json"))
             return basic(saved["username"], saved["key"])
+    return _kaggle_login()
+
+
+def _kaggle_login() -> str | None:
+    """What `kaggle auth login` saved. An expired token would get even public data refused."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        saved = json.loads(_file("~/.kaggle/credentials.json"))
+        expiry = datetime.fromisoformat(saved["access_token_expiration"].replace("Z", "+00:00"))
+        if expiry.replace(tzinfo=expiry.tzinfo or timezone.utc) > datetime.now(timezone.utc):
+            return _bearer(saved["access_token"])
     return None
 
 

@@ -20,6 +20,7 @@ class Host:
 
     advice = "Check the URL in a browser. If it needs a login, give sk.download headers=."
     shown: str | None = None
+    longer_name: str | None = None  # for when another download has taken its name
     find_credentials: Callable[[bool], str | None] | None = None
 
     def __init__(self, url: str) -> None:
@@ -29,6 +30,10 @@ class Host:
     def step(self, url: str, reply: Reply, whole: Callable[[], str]) -> str | None:
         """The next URL, if `reply` is a page on the way to the file. `whole` gives its text."""
         return None
+
+    def signs(self, url: str) -> bool:
+        """Whether `url` may redirect to one that is signed for that very request."""
+        return False
 
     def vouched(self, url: str, reply: Reply) -> str | None:
         """The checksum that one reply on the way gives for the file."""
@@ -171,21 +176,31 @@ class HuggingFace(Host):
     find_credentials = staticmethod(credentials.hugging_face)
 
     def __init__(self, site: str, repository: str, rest: str) -> None:
-        match = re.fullmatch(r"(refs/(?:convert|pr)/[^/]+|[^/]+)/(.*[^/])", rest)
+        """`rest` is a revision and a path. A bucket has no revisions."""
+        self._has_revisions = not repository.startswith("buckets/")
+        revision = r"(refs/(?:convert|pr)/[^/]+|[^/]+)/" if self._has_revisions else "()"
+        match = re.fullmatch(rf"{revision}(.*[^/])", rest)
         if not match:
             raise Refused(
                 "it names a Hugging Face repository or folder, not a file. Open the file under "
                 '"Files" and pass that URL, or write hf://datasets/OWNER/NAME/PATH.'
             )
         self._base, self._path = f"{site}/{repository}/resolve", match[2]
-        super().__init__(f"{self._base}/{quote(unquote(match[1]), safe='')}/{self._path}")
+        super().__init__(self._at(quote(unquote(match[1]), safe="")))
+
+    def _at(self, revision: str) -> str:
+        return "/".join([self._base, *[revision] * self._has_revisions, self._path])
+
+    def signs(self, url: str) -> bool:
+        parts = urlsplit(url)
+        return parts.netloc == urlsplit(self.url).netloc and "/resolve/" in parts.path
 
     def vouched(self, url: str, reply: Reply) -> str | None:
         if urlsplit(url).netloc != urlsplit(self.url).netloc:
             return None
         # Stay on this commit, so that a push before the signed URL expires cannot mix two files.
         if re.fullmatch(r"[0-9a-f]{40}", commit := reply.headers.get("X-Repo-Commit", "")):
-            self.url = f"{self._base}/{commit}/{self._path}" if reply.status < 400 else self.url
+            self.url = self._at(commit) if reply.status < 400 else self.url
         match = re.fullmatch(r'"?([0-9a-f]{64})"?', reply.headers.get("X-Linked-Etag", ""))
         return f"sha256:{match[1]}" if match else None
 
@@ -193,33 +208,47 @@ class HuggingFace(Host):
 class Kaggle(Host):
     advice = (
         "Check the name. Competitions and private datasets need KAGGLE_API_TOKEN (a variable or a "
-        "notebook secret) or ~/.kaggle/kaggle.json, and a competition's rules must be accepted "
+        "notebook secret) or `kaggle auth login`, and a competition's rules must be accepted "
         "on its page."
     )
     find_credentials = staticmethod(credentials.kaggle)
 
-    def __init__(self, path: str, page: bool) -> None:
+    def __init__(self, path: str, query: str, page: bool) -> None:
         """On a `page`, what follows the name is a tab such as /data, not a file."""
         dataset = re.fullmatch(
             r"(?:datasets/)?([\w.-]+/([\w.-]+))(?:/versions/(\d+))?(?:/(.*))?", path
         )
-        query = ""
+        owner, version = "", ""
         if match := re.fullmatch(r"(?:competitions|c)/([\w.-]+)(?:/(.*))?", path):
             slug, file = match[1], None if page else match[2]
             route = f"competitions/data/{'download' if file else 'download-all'}/{slug}"
         elif dataset and not re.match(r"(code|models|datasets)/", dataset[1]):
             slug, file = dataset[2], None if page else dataset[4]
             route = f"datasets/download/{dataset[1]}"
-            query = f"?dataset_version_number={dataset[3]}" if dataset[3] else ""
+            owner, version = dataset[1].partition("/")[0], dataset[3] or _kaggle_version(query)
         else:
             raise Refused(
                 "it names no Kaggle dataset or competition. Pass the URL of its page, "
                 "kaggle://datasets/OWNER/NAME or kaggle://competitions/NAME."
             )
         route += f"/{quote(unquote(file), safe='')}" if file else ""
-        self.url = f"https://www.kaggle.com/api/v1/{route}{query}"
+        route += f"?dataset_version_number={version}" if version else ""
+        self.url = f"https://www.kaggle.com/api/v1/{route}"
         self.name = safe_name(unquote(file) if file else f"{slug}.zip")
+        if owner and not file:
+            self.longer_name = safe_name(f"{owner}-{slug}{version and f'-v{version}'}.zip")
         self._single = bool(file)
+
+    @classmethod
+    def of_api(cls, parts: SplitResult) -> "Kaggle | None":
+        """A link that downloads is used as it is, and named as its page's would be."""
+        route = r"(?:/api)?/v1/(datasets(?=/download/)|competitions(?=/data/))(?:/data)?"
+        match = re.fullmatch(rf"{route}/download(?:-all)?/([\w.-]+.*)", parts.path)
+        if match is None or parts.scheme != "https":
+            return None
+        host = cls(f"{match[1]}/{match[2]}", parts.query, page=False)
+        host.url = parts._replace(fragment="").geturl()
+        return host
 
     def final_name(self, url: str, sent: str | None) -> str | None:
         # Every dataset is sent as archive.zip, and a single file may be sent zipped.
@@ -227,23 +256,35 @@ class Kaggle(Host):
         return zipped if self._single and zipped in (sent, name_in_url(url)) else self.name
 
 
+def _kaggle_version(query: str) -> str:
+    given = dict(parse_qsl(query))
+    version = given.get("datasetVersionNumber") or given.get("dataset_version_number", "")
+    if not re.fullmatch(r"[0-9]*", version):
+        raise Refused(f"its version, {version!r}, is not a number. Correct it or leave it out.")
+    return version
+
+
 def host_for(parts: SplitResult) -> Host:
     """Recognise a URL that has no user name or password in it."""
     site, path = parts.netloc.lower().removeprefix("www."), parts.path
     if parts.scheme == "kaggle":
-        return Kaggle(parts.netloc + path, page=False)
+        return Kaggle(parts.netloc + path, parts.query, page=False)
     if parts.scheme == "hf":
-        pattern = r"(?:models/)?((?:datasets/|spaces/)?[^/@]+/[^/@]+)(?:@([^/]+))?(/.*)?"
+        pattern = r"(?:models/)?((?:datasets/|spaces/|buckets/)?[^/@]+/[^/@]+)(?:@([^/]+))?(/.*)?"
         match = re.fullmatch(pattern, parts.netloc + path)
         repository, revision, file = match.groups("") if match else ("", "", "")
         revision = "refs/convert/parquet" if revision == "~parquet" else revision or "main"
         endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or "https://huggingface.co"
+        if repository.startswith("buckets/"):
+            return HuggingFace(endpoint, repository, quote(unquote(file[1:])))
         return HuggingFace(endpoint, repository, revision + quote(unquote(file)))
     if site in ("huggingface.co", "hf.co") and not path.startswith("/api/"):
         match = re.fullmatch(r"/((?:[^/]+/){0,2}?[^/]+)/(?:blob|resolve|raw)/(.*)", path)
         return HuggingFace("https://huggingface.co", *(match.groups() if match else ("", "")))
     if site == "kaggle.com" and not path.startswith("/api/"):
-        return Kaggle(path.strip("/"), page=True)
+        return Kaggle(path.strip("/"), parts.query, page=True)
+    if site in ("kaggle.com", "api.kaggle.com") and (download := Kaggle.of_api(parts)):
+        return download
     if site in ("drive.google.com", "docs.google.com", "drive.usercontent.google.com") and not (
         re.search(r"/d/e/|/gviz/", path)  # published sheets are served as they are
     ):

@@ -31,6 +31,10 @@ class _Unauthorized(Refused):
     """Credentials might change the answer."""
 
 
+class _RateLimited(Transient):
+    """Hosts allow more to those who have logged in."""
+
+
 class Link:
     """What the user pasted. Safe from any thread or forked child, and picklable.
 
@@ -69,11 +73,13 @@ class Link:
         self.shown = self._host.shown or self.shown
         self.address = hashlib.sha256(self._host.url.encode(errors="replace")).hexdigest()
         self.name = self._host.name
+        self.longer_name = self._host.longer_name
         self.checksum: str | None = None
         # Where the last request ended, which saves the redirects until it stops working.
         self._final: str | None = None
         # The size and validator of the version whose first bytes are known to be data.
         self._vetted: tuple[int | None, str | None] | None = None
+        self._serving: set[str] = set()  # URLs that might have signed, but gave the file itself
         self._found: dict[bool, str | None] = {}
         self._connections: dict[int, Connections] = {}
 
@@ -90,7 +96,7 @@ class Link:
                     raise
             try:
                 return self._follow(self._host.url, headers, None)
-            except _Unauthorized:
+            except (_Unauthorized, _RateLimited):
                 if self._authorization() or not self._authorization(ask=True):
                     raise
             return self._follow(self._host.url, headers, None)
@@ -98,11 +104,15 @@ class Link:
             message = f"Cannot download {self.shown}: {error}"
         raise DownloadError(message)
 
+    @property
+    def version(self) -> str | None:
+        """What stands for the content on every server that may answer, if the host has said."""
+        return self.checksum if (self.checksum or "").startswith("sha256:") else None
+
     def close(self) -> None:
         """The next request looks for credentials again, but does not prompt for a secret twice."""
         self._found = {ask: found for ask, found in self._found.items() if ask and found}
-        if connections := self._connections.pop(os.getpid(), None):
-            connections.close()
+        self._connections.pop(os.getpid(), None)
 
     def __getstate__(self) -> dict[str, object]:
         # A pickle may be saved, so tokens that we found and signed URLs stay out of it.
@@ -115,7 +125,7 @@ class Link:
         visited: list[str] = []
         while len(visited) < _HOPS and visited.count(url) < 3:
             visited.append(url)
-            reply = self._send(url, headers)
+            reply = self._ask(url, headers)
             try:
                 checksum = self._host.vouched(url, reply) or checksum
                 following = self._next(reply, visited)
@@ -131,6 +141,16 @@ class Link:
             reply.discard()
             url = following
         raise Refused(f"the host keeps redirecting or asking to confirm. {self._host.advice}")
+
+    def _ask(self, url: str, headers: Mapping[str, str]) -> Reply:
+        """A URL that is signed for a request with a range may serve no other range."""
+        if "Range" in headers and self._host.signs(url) and url not in self._serving:
+            reply = self._send(url, {})
+            if reply.status != 200:
+                return reply
+            reply.discard()
+            self._serving.add(url)
+        return self._send(url, headers)
 
     def _send(self, url: str, headers: Mapping[str, str]) -> Reply:
         own: dict[str, str] = {}
@@ -235,7 +255,9 @@ class Link:
         message = f"the host answered HTTP {status}{said}"
         if status == 500 and urlsplit(visited[-1]).netloc.startswith("drive."):
             message += " (for a Doc, Sheet or Slides file, paste its docs.google.com link)"
-        if status in (408, 429) or status >= 500:
+        if status == 429:
+            return _RateLimited(message, _wait(reply))
+        if status == 408 or status >= 500:
             return Transient(message, _wait(reply))
         if status in (400, 403, 410) and "expired" in said.lower():
             if len(visited) > 1:  # asking again gives a new signature

@@ -2,12 +2,13 @@
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import TYPE_CHECKING
 
 from streamkit.net.retry import Transient
+from streamkit.util import stopping
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse
@@ -25,7 +26,14 @@ class Reply:
             data = b"".join(iter(lambda: reply.read(65536), b""))
     """
 
-    def __init__(self, status: int, headers: Mapping[str, str], raw: "BaseHTTPResponse") -> None:
+    def __init__(
+        self,
+        status: int,
+        headers: Mapping[str, str],
+        raw: "BaseHTTPResponse",
+        on_close: Callable[[], object],
+    ) -> None:
+        self._on_close = on_close
         self.status = status
         self.headers = headers
         self.range = _range(status, headers.get("Content-Range", ""))
@@ -56,12 +64,6 @@ class Reply:
                 return zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(self._ahead, 16 * count)
         return self._ahead
 
-    def abort(self) -> None:
-        """Make a read that is blocked in another thread fail."""
-        self._broken = True
-        with suppress(Exception):  # the body may have ended, or been closed, meanwhile
-            self._raw.shutdown()
-
     def discard(self) -> None:
         """Close a reply whose body is of no interest, such as a redirect's."""
         if self.length is not None and self.length <= _DRAIN:
@@ -70,6 +72,7 @@ class Reply:
         self.close()
 
     def close(self) -> None:
+        self._on_close()
         self._raw.close()
         self._raw.release_conn()
 
@@ -88,6 +91,7 @@ class Reply:
         except Exception as error:
             self._broken = True
             fault = "timed out" if "Timeout" in type(error).__name__ else fault
+        stopping.check()  # which is why the socket has ended, if it has been shut down
         # Raised outside the handler, so that the library's error and its URL are not chained.
         if self._broken or (not data and self._received < (self._expected or 0)):
             raise Transient(f"the connection {fault} after {self._received:,} bytes of the reply")

@@ -2,8 +2,9 @@
 
 import random
 import time
-from collections.abc import Callable
 from typing import NamedTuple
+
+from streamkit.util import stopping
 
 ATTEMPTS = 6
 FIRST_WAIT = 0.5
@@ -29,8 +30,7 @@ class Setback(NamedTuple):
 class Backoff:
     """Counts failures in a row, and waits twice as long after each."""
 
-    def __init__(self, sleep: Callable[[float], object] = time.sleep) -> None:
-        self._sleep = sleep
+    def __init__(self) -> None:
         self._failures = 0
         self.setback: Setback | None = None
 
@@ -46,5 +46,5 @@ class Backoff:
         own = FIRST_WAIT * 2 ** (self._failures - 1) * random.SystemRandom().uniform(1, 1.25)
         seconds = max(own, error.wait or 0)
         self.setback = Setback(str(error), time.monotonic() + seconds)
-        self._sleep(seconds)
+        stopping.sleep(seconds)
         return True

@@ -8,14 +8,17 @@ import numpy as np
 import torch
 
 from streamkit.decode.pixels import Pixels
+from streamkit.memory.making import current_tab
 from streamkit.pipeline.cached_stage import CachedStage
 from streamkit.pipeline.in_place import CachedImages
 from streamkit.pipeline.labels import Labels, relabels
 from streamkit.pipeline.skipping import FaultPolicy
 from streamkit.pipeline.stacking import EarlyStack, RoomFor
+from streamkit.pipeline.weighing import free_what_was_cropped, size_of
 from streamkit.transforms.plan import run
 from streamkit.transforms.randomness import Draws, Randomness
 from streamkit.transforms.sample import Frame, Sample
+from streamkit.transforms.step import BatchCrop
 from streamkit.transforms.tail import ImageStack, Patch, SeparateImages, Tail, erase
 from streamkit.util import stopwatch
 from streamkit.util.hashing import uniforms
@@ -188,16 +191,13 @@ class BatchRun:
                 continue
             try:
                 self._hand_over(sample)
-                cropped = None
-                if crop and (pixels := Pixels.of(sample.value)):
-                    cropped = crop.apply(pixels, numbers[position - part.start])
-                if self._relabels or (draws_numbers and cropped is None):
+                is_cropped = crop and _cropped(sample, crop, numbers[position - part.start])
+                if self._relabels or (draws_numbers and not is_cropped):
                     self._seed(draws, position)
-                if cropped is None:
-                    run(plan.middle, sample, draws)
-                else:
-                    sample.value = cropped
+                if is_cropped:
                     stopwatch.lap(plan.middle[-1].name)
+                else:
+                    run(plan.middle, sample, draws)
                 self._ready_for_tail(position, sample, draws)
                 if self._early and isinstance(sample.value, Pixels):
                     sample.value = self._early.add(sample.value)
@@ -268,11 +268,20 @@ class BatchRun:
 
     def _recalled(self, part: range, loading: Draws) -> Iterator[tuple[int, Sample]]:
         """The head's result for each position that is not skipped."""
-        for position, sample in zip(part, self._each(part, loading), strict=True):
-            if isinstance(sample, Exception):
-                self._fail(position, sample)
-            else:
+        tab = current_tab()
+        try:
+            for position, sample in zip(part, self._each(part, loading), strict=True):
+                if isinstance(sample, Exception):
+                    self._fail(position, sample)
+                    continue
                 yield position, sample
+                if self._early is None:
+                    free_what_was_cropped(sample)
+                if tab is not None:
+                    tab.keep(size_of(sample.value))
+        finally:
+            if tab is not None:
+                tab.leave()
 
     def _each(self, part: range, loading: Draws) -> Iterator[Sample | Exception]:
         rows, origin = self._rows[part], self._stage.origin
@@ -334,6 +343,14 @@ class BatchRun:
         assert self._stage.cache is not None
         self._stage.cache.touch(count)
         self._stage.origin.tally.count(count, 0)
+
+
+def _cropped(sample: Sample, crop: BatchCrop, numbers: list[float]) -> bool:
+    """Crop it, and say whether that could be done."""
+    pixels = Pixels.of(sample.value)
+    if (part := pixels and crop.apply(pixels, numbers)) is not None:
+        sample.value = part
+    return part is not None
 
 
 def _is_ready_for_tail(sample: Sample) -> bool:

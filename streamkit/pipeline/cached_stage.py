@@ -25,7 +25,7 @@ from streamkit.transforms.plan import Plan, PlanOptions, run
 from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import Roles, Sample, height_and_width
 from streamkit.transforms.step import Transform
-from streamkit.util import stopwatch
+from streamkit.util import stopping, stopwatch
 
 # New images are stored together, to take the lock less often.
 _FLUSH_BYTES = 1 << 20
@@ -154,6 +154,13 @@ class CachedStage:
         rows = np.asarray(rows, np.int64)
         return rows[~self.cache.has(self.origin.records.slots(rows))] if self.cache else rows
 
+    def forget_edited(self, rows: np.ndarray) -> None:
+        """Drop those of `rows` whose files have changed since they were cached."""
+        records = self.origin.records
+        if self.cache is not None and records.may_be_edited:
+            rows = rows[self.cache.has(records.slots(rows))]
+            self.cache.forget_edited(records.slots(rows), records.edits(rows))
+
     def entry_size(self, row: int) -> int:
         """What a row would take in the cache, found by making it."""
         sample = self.origin.load(row, _AS_THEY_ARE, self.plan.spare_resolution)
@@ -208,6 +215,7 @@ class CachedStage:
             image.info = dict(sample.info)
 
     def _load_together(self, rows: Sequence[int], is_cold: bool) -> Mapping[int, object]:
+        stopping.check()
         if self.origin.user_code:
             return {}
         return self.origin.records.load_together(rows if is_cold else self.missing(rows).tolist())

@@ -108,9 +108,15 @@ class Pipeline:
         return self.rows[indices]
 
     def run(self, indices: np.ndarray, seeds: Seeds | None = None) -> BatchRun:
-        if seeds is None and self.may_draw_from_libraries():
-            reseed_in_dataloader_worker(ADAPTERS)
+        if seeds is None:  # a loader does both once for its whole pass
+            self.forget_edited(indices)
+            if self.may_draw_from_libraries():
+                reseed_in_dataloader_worker(ADAPTERS)
         return BatchRun(self.stage, self.labels, self.faults, self.rows_at(indices), seeds)
+
+    def forget_edited(self, indices: np.ndarray) -> None:
+        if self.records.may_be_edited:
+            self.stage.forget_edited(self.rows_at(indices))
 
     def stand_in(self, index: int) -> int:
         return self.faults.stand_in(self.rows, index)
@@ -230,7 +236,7 @@ class Pipeline:
 
     def close(self) -> None:
         if self.stage.cache:
-            self.stage.cache.release()
+            self.stage.cache.close()
         self.records.close()
 
     def _stage_for(self, plan: Plan) -> CachedStage:

@@ -30,7 +30,7 @@ class Tally:
     """Hits, misses, and a flag for each row that was skipped."""
 
     def __init__(self, rows: int) -> None:
-        self._file = SharedFile.create(_HEADER + rows // 8 + 1)
+        self._file = SharedFile.carve(_HEADER + rows // 8 + 1)
         self._owner = os.getpid()
 
     @property

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from streamkit.errors import LabelError
 from streamkit.sources.fileset import FileSet
 from streamkit.tables.catalog import Catalog
 from streamkit.tables.joining import find_column
-from streamkit.util import stopwatch
+from streamkit.util import stopping, stopwatch
 from streamkit.util.names import Names
 
 Raw = TypeVar("Raw")
@@ -84,9 +85,10 @@ class Records(ABC, Generic[Raw]):
         return len(self.catalog.keys)
 
     def load(self, row: int, spare: SpareResolution | None = None) -> object:
-        raw = self.read(row)
-        stopwatch.lap(stopwatch.READ)
-        sample = self.decode(row, raw, spare)
+        with stopping.stoppable():
+            raw = self.read(row)
+            stopwatch.lap(stopwatch.READ)
+            sample = self.decode(row, raw, spare)
         stopwatch.lap(stopwatch.DECODE)
         return sample
 
@@ -114,6 +116,18 @@ class Records(ABC, Generic[Raw]):
     @property
     def is_remote(self) -> bool:
         return any(column.files.is_remote for column in self.file_columns.values())
+
+    @cached_property
+    def may_be_edited(self) -> bool:
+        return any(column.files.may_be_edited for column in self.file_columns.values())
+
+    def edits(self, rows: np.ndarray) -> np.ndarray:
+        """A number for each row, which is 0 until one of its files changes, and changes with it."""
+        edits = np.zeros(len(rows), np.int64)
+        for files, members, _ in self.file_columns.values():
+            has_one = members[rows] >= 0
+            edits[has_one] += files.edits(members[rows][has_one])
+        return edits
 
     def fetch(self, rows: np.ndarray, now: bool) -> list[Future[None]]:
         """Start fetching remote files that are needed `now`, or by a later batch."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from streamkit import settings
 from streamkit.errors import SampleError, SourceError
-from streamkit.memory.pressure import require
+from streamkit.memory.making import WORTH_REPORTING, expect
 from streamkit.sources import limits
 from streamkit.sources.index.ordering import find, span, spelling
 from streamkit.sources.reader import Reader, join
@@ -75,8 +75,8 @@ class FileSet:
         size = self.sizes.item(i)
         if size > settings.limit("max_member_size"):
             limits.check_size(self.describe(i), size, SampleError)
-        if size > 1 << 24:
-            require(2 * size, self.describe(i))  # the bytes, and what they are decoded to
+        if size > WORTH_REPORTING:
+            expect(2 * size, self.describe(i))  # the bytes, and what they are decoded to
         return self.reader.read(self._rows[i])
 
     @property
@@ -86,6 +86,15 @@ class FileSet:
     def ahead(self, positions: np.ndarray, now: bool) -> list[Future[None]]:
         """Start fetching files that are needed `now`, or by a later batch."""
         return self.reader.ahead((positions + self._rows.start).tolist(), now)
+
+    @property
+    def may_be_edited(self) -> bool:
+        return self.reader.may_be_edited
+
+    def edits(self, positions: np.ndarray) -> np.ndarray:
+        """For each file, a number that is 0 until it changes, and then changes with it."""
+        rows = (positions + self._rows.start).tolist()
+        return np.fromiter(map(self.reader.edits, rows), np.int64, len(rows))
 
     def find(self, name: str) -> int:
         """The position of `name`, or -1. Accents may be composed or not."""

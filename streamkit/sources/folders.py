@@ -14,7 +14,7 @@ from streamkit.sources.index.builder import IndexBuilder, is_litter
 from streamkit.sources.index.links import left_out
 from streamkit.sources.reader import Reader, join
 from streamkit.sources.remote.files import persist
-from streamkit.sources.storage import LocalFile, Window, digest, failed
+from streamkit.sources.storage import LocalFile, Window, digest, failed, fault_of
 from streamkit.util import files, progress
 from streamkit.util.names import encode
 
@@ -27,12 +27,13 @@ class FolderReader(Reader):
     def __init__(self, root: str, location: str, only: Sequence[str] | None = None) -> None:
         """With `only`, it has those of these files that exist, and looks at no others."""
         self.root, self._may_recover = root, files.is_network(root)
-        builder, state = IndexBuilder(location, "size"), hashlib.sha256()
+        self.may_be_edited = not self._may_recover  # asking a network mount takes too long
+        builder, state = IndexBuilder(location, "size", "stamp"), hashlib.sha256()
         skipped: list[str] = []
         with progress.bar(f"Listing {location}", None, unit=" files") as bar:
             found = _walk(root, location, skipped) if only is None else _those_found(root, only)
             for name, status in found:
-                builder.add(name, status.st_size)
+                builder.add(name, status.st_size, _stamp(status))
                 # The change time shows files that were swapped, or copied with their old times.
                 times = f"{status.st_mtime_ns} {status.st_ctime_ns}"
                 state.update(encode(f"{name}\0{status.st_size} {times}\0"))
@@ -52,7 +53,7 @@ class FolderReader(Reader):
                 return file.readall()
         except OSError as error:
             if self._may_recover:
-                raise Transient(error.strerror or str(error)) from None
+                raise Transient(fault_of(self.root, error)) from None
             raise failed(self.describe(row), error) from error
 
     def open(self, row: int) -> BinaryIO:
@@ -62,11 +63,23 @@ class FolderReader(Reader):
             raise failed(self.describe(row), error) from error
         return io.BufferedReader(_WholeFile(file, 0, file.size, file.location))
 
+    def edits(self, row: int) -> int:
+        if not self.may_be_edited:
+            return 0
+        try:
+            return _stamp(os.stat(self._path(row))) ^ self.index.columns["stamp"].item(row)
+        except OSError:  # what is cached of a deleted file is still the last that it held
+            return 0
+
     def close(self) -> None:
         pass
 
     def _path(self, row: int) -> str:
         return f"{self.root}{os.sep}{self.index.names[row]}"
+
+
+def _stamp(status: os.stat_result) -> int:
+    return abs(hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
 
 
 def _those_found(root: str, names: Sequence[str]) -> Iterator[tuple[str, os.stat_result]]:

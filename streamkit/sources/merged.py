@@ -20,6 +20,7 @@ _MOST_OPEN = 128  # a process may hold only 1,024 descriptors, or 256 on macOS
 class MergedReader(Reader):
     def __init__(self, parts: list[FileSet], location: str) -> None:
         self._parts, self.is_remote = parts, any(part.is_remote for part in parts)
+        self.may_be_edited = any(part.may_be_edited for part in parts)
         self._open: dict[int, None] = {}
         builder = IndexBuilder(location, "size", "part", "row")
         for i, part in enumerate(parts):
@@ -35,6 +36,10 @@ class MergedReader(Reader):
 
     def open(self, row: int) -> BinaryIO:
         return self._use(self._whose(row)[0]).open(self.index.names[row])
+
+    def edits(self, row: int) -> int:
+        part, at = self._whose(row)
+        return self._parts[part].edits(np.array([at])).item()
 
     def describe(self, row: int) -> str:
         part, at = self._whose(row)

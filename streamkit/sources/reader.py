@@ -13,6 +13,8 @@ class Reader(ABC):
     """A container's members, by their row in its index."""
 
     is_remote = False
+    # Whether a member can change without an error from the container, and `edits` will tell.
+    may_be_edited = False
 
     def __init__(self, location: str, identity: str, index: Index) -> None:
         self.location, self.identity, self.index = location, identity, index
@@ -33,6 +35,10 @@ class Reader(ABC):
     def ahead(self, rows: list[int], now: bool) -> list[Future[None]]:
         """Start fetching these members, if they are far away."""
         return []
+
+    def edits(self, row: int) -> int:
+        """A number that is 0 until the member changes, and then changes with it."""
+        return 0
 
     def describe(self, row: int) -> str:
         return join(self.location, self.index.names[row])

@@ -1,5 +1,6 @@
 """Random access to an archive's bytes. The zip and tar code reads through nothing else."""
 
+import errno
 import hashlib
 import io
 import os
@@ -184,9 +185,19 @@ def digest(*parts: object) -> str:
 
 def failed(name: str, error: OSError) -> StorageError:
     return StorageError(
-        f"Could not read {name}: {error.strerror or error}. Check that it is still there and "
+        f"Could not read {name}: {fault_of(name, error)}. Check that it is still there and "
         "that its disk or mount is working, then open it again."
     )
+
+
+def fault_of(path: str, error: OSError) -> str:
+    fault = error.strerror or str(error)
+    if error.errno == errno.EIO and files.mount_type(path) == "fuse.drive":
+        fault += (
+            " (on Google Drive this can mean that a quota has run out, which takes up to a day to "
+            "pass; a copy on the local disk is not affected)"
+        )
+    return fault
 
 
 def changed(location: str) -> SourceError:

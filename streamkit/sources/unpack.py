@@ -17,7 +17,7 @@ from streamkit.sources.slices import Slice
 from streamkit.sources.storage import LocalFile, Storage, Window, damaged_archive, digest
 from streamkit.sources.tar import reader as tar_reader
 from streamkit.sources.tar.fields import BLOCK, RECORD, is_empty, is_header, shown
-from streamkit.util import files, progress
+from streamkit.util import files, interrupts, progress
 from streamkit.util.units import format_size
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _once(storage: Storage, suffix: str, write: Callable[[BinaryIO], None]) -> L
     stem = digest(storage.address)
     version = f"{stem}.{storage.identity()}"
     try:
-        with saved.turn(folder / stem):
+        with saved.turn(folder / stem), interrupts.exposed():
             # The size is in the name, which shows up a copy that was cut short afterwards.
             for old in folder.glob(f"{stem}.*.{suffix}"):
                 if old.name == f"{version}.{old.stat().st_size}.{suffix}":

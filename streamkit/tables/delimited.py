@@ -13,6 +13,7 @@ from typing import Literal
 from streamkit.errors import LabelError
 from streamkit.tables.plain_rows import cut_into_columns
 from streamkit.tables.table import Table
+from streamkit.util import interrupts
 from streamkit.util.names import Names
 
 _SAMPLE, _SAMPLED_TEXT = 200, 1 << 20
@@ -25,7 +26,7 @@ _PATH_THEN_CELLS = re.compile(r"(.+?\.[A-Za-z]\w{1,4})(?:\s+(.*))?")
 
 def read_delimited(text: str, where: str) -> Table:
     text = re.sub(r"\Asep=.[\r\n]", "\n", text)  # Excel's hint
-    with _long_fields():
+    with _long_fields(), interrupts.exposed():
         text = _without_comments(text)
         if separator := _separator_among_plain_quotes(text):
             return _table(text, where, separator, 0, [], literal=True)
@@ -96,7 +97,7 @@ def _lines(text: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _long_fields() -> Iterator[None]:
-    with _LIMIT_LOCK:
+    with interrupts.shielded(), _LIMIT_LOCK:
         before = csv.field_size_limit(2**31 - 1)  # the limit is the whole process's
         try:
             yield

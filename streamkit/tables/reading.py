@@ -17,6 +17,7 @@ from streamkit.tables.table import SAVE, Table, as_text, from_values
 from streamkit.util.names import Names
 from streamkit.util.optional import require_package
 
+_INFINITIES = {"Infinity": "inf", "-Infinity": "-inf"}
 _NARROW_ENCODINGS = ["utf_8", "cp1252"]
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
@@ -106,7 +107,7 @@ def _sheet_as_text(data: bytes, where: str) -> str:
 
 def _records(text: str, where: str) -> Table:
     # Numbers keep their spelling, as they do in a CSV file.
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_INFINITIES.get)
     pieces = [text] if text.lstrip().startswith("[") else re.split(r"\r\n?|\n", text)
     records: list[dict[str, object]] = []
     for line, piece in enumerate(pieces, 1):

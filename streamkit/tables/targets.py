@@ -63,9 +63,8 @@ def _encode(
     if not kind:
         tags.question(distinct, name, where)
     if not kind and not given and _look_like_numbers(distinct):
-        odd = sorted(cell for cell in distinct if to_numbers([cell], "") is None)
         raise LabelError(
-            f"{where} looks like numbers, but has {examples(odd, 3)}. Write them plainly, as in "
+            f"{where} looks like numbers, but has {_unclear(distinct)}. Write them plainly, as in "
             f'1234.5, or pass target="class:{name}" if they are classes.'
         )
     if not kind and not given:
@@ -113,12 +112,17 @@ def _measure(column: Names, name: str, separator: str, where: str) -> np.ndarray
     if not any(cells):
         return np.full(len(column), np.nan)
     if (numbers := to_numbers(cells, separator)) is None:
-        odd = sorted(cell for cell in set(cells) if to_numbers([cell], "") is None)
         raise LabelError(
-            f"Column {name!r} of {where} has {examples(odd, 3)}, but a list as target= needs "
+            f"Column {name!r} of {where} has {_unclear(set(cells))}, but a list as target= needs "
             "numbers. For classes, name one column, without a list."
         )
     return numbers[positions]
+
+
+def _unclear(cells: set[str]) -> str:
+    """Examples of what is no number, or else of points that may be marking thousands."""
+    odd = [cell for cell in cells if to_numbers([cell], "") is None]
+    return examples(sorted(odd or (cell for cell in cells if "." in cell)), 3)
 
 
 def _look_like_numbers(labels: set[str]) -> bool:

@@ -1,7 +1,7 @@
 """Numbers from a table's cells."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -69,8 +69,19 @@ def _parsed(cells: list[str], separator: str) -> np.ndarray | None:
         return None
     if commas and separator != ";" and all(map(_THOUSANDS.fullmatch, commas)):
         return None
+    if separator == ";" and _may_have_thousands_points(values):
+        return None
     numbers = np.fromiter(map(values.__getitem__, cells), np.float64, len(cells))
     return None if np.isnan(numbers).all() else numbers
+
+
+def _may_have_thousands_points(cells: Collection[str]) -> bool:
+    """Small whole numbers beside such as 1.200, which a program that writes decimals would not."""
+    small = [cell for cell in cells if _INTEGER.fullmatch(cell) and len(cell.lstrip("+-")) < 4]
+    pointed = [cell for cell in cells if "." in cell]
+    return bool(small and pointed) and all(
+        _THOUSANDS.fullmatch(c.replace(".", ",")) for c in pointed
+    )
 
 
 def _ungrouped(cell: str) -> str:

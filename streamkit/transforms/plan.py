@@ -16,7 +16,7 @@ from streamkit.transforms.sample import Frame, Sample, Spatial
 from streamkit.transforms.settings import settings_of
 from streamkit.transforms.step import BatchCrop, Step, Transform
 from streamkit.transforms.tail import Tail, erase
-from streamkit.util import stopwatch
+from streamkit.util import stopping, stopwatch
 from streamkit.util.nesting import is_nested, spelled
 from streamkit.util.opencv import opencv
 
@@ -236,7 +236,8 @@ class Plan:
 
 def run(steps: Sequence[Step], sample: Sample, draws: Draws) -> None:
     for step in steps:
-        step(sample, draws)
+        with stopping.stoppable():
+            step(sample, draws)
         stopwatch.lap(step.name)
         if not step.known:
             sample.forget_layout()

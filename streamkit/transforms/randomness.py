@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from streamkit.util import interrupts
 from streamkit.util.generators import generators_kept
 from streamkit.util.objects import Census
 
@@ -101,6 +102,8 @@ class ThreadDraws(Draws):
     def redirected(self) -> contextlib.AbstractContextManager[object]:
         if self.generator is torch.default_generator:
             return contextlib.nullcontext()
+        if interrupts.in_main_thread():
+            return _shielded_redirect(self.generator)
         return _Redirect(self.generator)
 
     def own(self, key: object, make: Callable[[], T]) -> T:
@@ -221,6 +224,13 @@ class _Redirect(TorchFunctionMode):
         if func in _TORCH_DRAWS:
             return func(*args, **{**(kwargs or {}), "generator": self._generator})
         return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _shielded_redirect(generator: torch.Generator) -> Iterator[None]:
+    """An interrupt on the way in or out would leave the model's own draws redirected."""
+    with interrupts.shielded(), _Redirect(generator):
+        yield
 
 
 def _derived(label: bytes, seed: int) -> int:

@@ -1,18 +1,25 @@
 """File operations that differ between systems, each with its fallback."""
 
 import contextlib
+import math
 import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import BinaryIO, NamedTuple
+
+import psutil
+
+from streamkit.util import interrupts
 
 PROC = Path("/proc")
 BINARY = getattr(os, "O_BINARY", 0)
 
 _NETWORK_TYPES = ("fuse.", "nfs", "cifs", "smb")
 _MOST_PARTS = 1024  # that one system call takes
+_CLOCK_SLACK = 5  # seconds
 _seeking = threading.Lock()
 
 
@@ -99,20 +106,32 @@ def write_parts_at(fd: int, parts: Sequence[memoryview], offset: int) -> None:
 def locked(path: str | Path) -> Iterator[None]:
     """Exclude other threads and processes, by a lock that the system frees if its holder dies.
 
-    `path` is created if it is missing. The lock is not re-entrant.
+    `path` is created if it is missing. The lock is not re-entrant, and the block is shielded from
+    interrupts.
     """
+    with interrupts.shielded(), _lock_for(path):
+        yield
+
+
+def _lock_for(path: str | Path) -> contextlib.AbstractContextManager[object]:
     try:
         import fcntl
     except ImportError:
         import filelock
 
-        with filelock.FileLock(f"{path}.lock"):
-            yield
-        return
-    # filelock truncates the file it locks, and this one may hold data.
+        return filelock.FileLock(f"{path}.lock")
+    return _flocked(path, fcntl)  # filelock truncates the file, and this one may hold data
+
+
+@contextlib.contextmanager
+def _flocked(path: str | Path, fcntl: ModuleType) -> Iterator[None]:
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            with interrupts.exposed():
+                fcntl.flock(fd, fcntl.LOCK_EX)
         yield
     finally:
         # Closing is not enough: a child forked meanwhile holds a copy of the descriptor.
@@ -131,3 +150,26 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_abandoned_writes(path: Path) -> None:
+    """Delete what processes that were killed in `atomic_write` have left beside `path`."""
+    partial_name = re.compile(rf"{re.escape(path.name)}\.([0-9]+)-[0-9a-f]{{8}}\.tmp")
+    with contextlib.suppress(OSError):
+        for other in path.parent.iterdir():
+            if (match := partial_name.fullmatch(other.name)) and not is_running(
+                int(match[1]), since=other.stat().st_mtime
+            ):
+                other.unlink()
+
+
+def is_running(pid: int, since: float = math.inf) -> bool:
+    """One that was born after `since` has only been given the same number."""
+    try:
+        process = psutil.Process(pid)
+        born_in_time = process.create_time() <= since + _CLOCK_SLACK
+        return born_in_time and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.Error:
+        return True

@@ -1,8 +1,11 @@
 """Several threads on one batch, for when they would otherwise wait."""
 
+import contextvars
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from streamkit.util import forking, stopping
 
 T = TypeVar("T")
 
@@ -16,5 +19,10 @@ def split_over_threads(work: Callable[[range], T], count: int, threads: int) -> 
     if not others:
         return [work(first)]
     with ThreadPoolExecutor(len(others), "streamkit-loader") as pool:
-        rest = pool.map(work, others)
-        return [work(first), *rest]
+        rest = [pool.submit(contextvars.copy_context().run, _help, work, part) for part in others]
+        return [work(first), *map(stopping.result_of, rest)]
+
+
+def _help(work: Callable[[range], T], part: range) -> T:
+    with forking.at_work():
+        return work(part)

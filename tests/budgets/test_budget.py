@@ -12,6 +12,7 @@ from streamkit.memory import pressure, system
 from streamkit.memory.ledger import ledger
 from tests.data import cache_of, class_images, encoded, npy, write_zip
 from tests.kernels import run_script
+from tests.memory.probe import allocated
 
 MIB = 1 << 20
 
@@ -42,7 +43,7 @@ def test_one_budget_covers_datasets_workers_and_prefetch():
         seen.append(sk.usage())
     assert all(now.cache + now.prefetch <= now.budget == 24 * MIB for now in seen)
     assert max(now.prefetch for now in seen) > 0 and seen[-1].cache > 4 * MIB
-    assert cache_of(a).ram.allocated + cache_of(b).ram.allocated <= 24 * MIB
+    assert allocated(cache_of(a).ram) + allocated(cache_of(b).ram) <= 24 * MIB
 
 
 def test_lowering_the_budget_takes_effect_at_once_even_mid_pass():
@@ -52,7 +53,7 @@ def test_lowering_the_budget_takes_effect_at_once_even_mid_pass():
     first = [next(batches), next(batches)]
     sk.configure(memory="8MiB")
     now = sk.usage()
-    assert now.cache + now.prefetch <= 8 * MIB and cache_of(data).ram.allocated <= 8 * MIB
+    assert now.cache + now.prefetch <= 8 * MIB and allocated(cache_of(data).ram) <= 8 * MIB
     assert torch.cat([*first, *batches])[:, -1].tolist() == list(range(40))
 
 
@@ -118,11 +119,11 @@ def test_caches_give_way_as_free_memory_runs_low(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(system, "ram", ram)
         for _ in range(200):
-            if cache_of(data).ram.allocated <= 25 * MIB:
+            if allocated(cache_of(data).ram) <= 25 * MIB:
                 break
             pressure._watcher.join(0.05)
         list(data)
-        assert 0 < cache_of(data).ram.allocated <= 25 * MIB
+        assert 0 < allocated(cache_of(data).ram) <= 25 * MIB
     pressure.look()
     list(data)
     assert cache_of(data).ram.size >= 64 * MIB

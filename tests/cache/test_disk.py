@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import time
 
 import numpy as np
@@ -142,3 +143,11 @@ def test_the_command_lists_and_clears_under_a_live_dataset(capsys, small_zip):
     main(["cache", "clear"]), main(["cache"])
     assert "0 B  in" in capsys.readouterr().out
     assert (epoch(data), epoch(data)) == (10, 0)
+
+
+def test_the_default_fits_a_kaggle_notebook(monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=1000 << 30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert sk.usage().disk_budget == 250 << 30
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    assert sk.usage().disk_budget / 2**30 == pytest.approx(14.4)

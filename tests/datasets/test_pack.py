@@ -1,4 +1,6 @@
+import os
 import shutil
+import signal
 import subprocess
 import zipfile
 
@@ -7,7 +9,8 @@ import pytest
 import torch
 
 import streamkit as sk
-from tests.data import class_images, picture, write_folder
+from tests.data import Made, class_images, picture, write_folder
+from tests.forks import in_a_child
 
 
 def test_a_folder_packs_to_a_plain_zip_even_twice_into_itself(tmp_path):
@@ -68,3 +71,16 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, bad, error):
     with pytest.raises(error):
         sk.pack([{"key": "a", "x": 1}, bad], dest)
     assert list(tmp_path.iterdir()) == [dest] and dest.read_bytes() == b"old"
+
+
+def test_the_next_pack_clears_up_after_a_killed_one(tmp_path):
+    def die_at_the_third(index):
+        return os.kill(os.getpid(), signal.SIGKILL) if index == 2 else index
+
+    dest = tmp_path / "data[1].zip"
+    with pytest.raises(EOFError):
+        in_a_child(lambda: sk.pack(Made(4, die_at_the_third), dest))
+    (abandoned,) = tmp_path.iterdir()
+    (in_use := tmp_path / f"{dest.name}.{os.getpid()}-0123abcd.tmp").touch()
+    sk.pack([1], dest)
+    assert not abandoned.exists() and set(tmp_path.iterdir()) == {dest, in_use}

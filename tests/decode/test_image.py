@@ -8,6 +8,7 @@ from PIL import Image, ImageOps
 from torchvision import transforms as T
 
 import streamkit as sk
+from streamkit.decode import pixels
 from streamkit.decode.image import ImageOptions, decode_deep, decode_image
 from streamkit.decode.mask import decode_mask
 from tests.data import encoded, picture, write_zip
@@ -167,3 +168,11 @@ def test_corpus_photographs_stand_upright(corpus):
     assert len(got) == 18
     for key, image in got.items():
         assert (image - got[f"{key[:-5]}1.jpg"]).abs().mean() < 4, key
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+@pytest.mark.parametrize("planar", [False, True])
+def test_a_large_image_is_copied_in_strips_without_a_change(monkeypatch, mode, planar):
+    monkeypatch.setattr(pixels, "_STRIP", 130)
+    photo = picture(0, (40, 31)).convert(mode)
+    assert np.array_equal(pixels.Pixels.of(photo, planar).array, np.atleast_3d(photo))

@@ -74,6 +74,10 @@ class Handler(BaseHTTPRequestHandler):
         status, start, stop = 200, 0, size
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         current = self.headers.get("If-Range", host.etag) == host.etag or fault.get("no_if_range")
+        if fault.get("only_closed") and asked and not asked[2]:
+            asked = None
+        if fault.get("only_plain") and "If-Range" in self.headers:
+            asked = None
         if asked and current and not fault.get("no_ranges"):
             if int(asked[1]) >= size:
                 return self.head(416, {"Content-Range": f"bytes */{size}", "Content-Length": 0})

@@ -225,3 +225,11 @@ def test_memory_is_constant(tmp_path):
         shutil.rmtree(folder, ignore_errors=True)
     print(f"peak rose by {int(rise) / MIB:.1f} MiB")
     assert int(rise) <= 32 * MIB
+
+
+@pytest.mark.parametrize("framing", ["length", "close"])
+@pytest.mark.parametrize("habit", ["only_closed", "only_plain"])
+def test_a_200_to_a_range_is_asked_again_more_plainly(tmp_path, habit, framing):
+    data = content(MIB)
+    with Host(data, cut=MIB // 3, framing=framing, **{habit: True}) as host:
+        assert download(host.url, tmp_path).read_bytes() == data

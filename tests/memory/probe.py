@@ -25,6 +25,17 @@ def resident():
     return total + sum(memfds.values())
 
 
+def allocated(store):
+    """The bytes that the system has behind one store's stretch of its file."""
+    file, total = store.file, 0
+    at, stop = file.handle.start, file.end + len(file.data)
+    with contextlib.suppress(OSError):  # there is no more data
+        while (at := os.lseek(file.fd, at, os.SEEK_DATA)) < stop:
+            hole = os.lseek(file.fd, at, os.SEEK_HOLE)
+            total, at = total + min(hole, stop) - at, hole
+    return total
+
+
 class Peak:
     """The most that `resident` rose to, above its value at the start, in MiB."""
 

@@ -1,7 +1,12 @@
+import mmap
+import time
+
 import numpy as np
+import pytest
 
 import streamkit as sk
 from streamkit.memory import pressure
+from tests.forks import in_a_child
 from tests.kernels import run_script
 
 
@@ -32,3 +37,23 @@ def test_the_guard_does_not_raise_for_growth_that_the_caches_have_yet_to_make_ro
         pressure.guard.judge()
         sum(range(1000))  # a signal would be handled by now
     assert data.stats.misses == 1 and sk.usage().cache > 0
+
+
+def test_it_works_in_a_child_and_after_an_error():
+    def grow():
+        look, faults, kept = pressure.look, [OSError("no descriptors")] * 3, []
+
+        def failing_at_first():
+            if faults:
+                raise faults.pop()
+            look()
+
+        pressure.look = failing_at_first
+        with sk.guard(sk.usage().process + (50 << 20)), pytest.raises(sk.MemoryBudgetError):
+            for _ in range(100):
+                kept.append(mmap.mmap(-1, 4 << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+                time.sleep(0.02)
+        return faults
+
+    with sk.guard():
+        assert in_a_child(grow) == []

@@ -15,6 +15,7 @@ from streamkit.memory import gpu
 from streamkit.memory.release import drop_caches
 from tests.data import cache_of, class_images, write_zip
 from tests.kernels import run_script
+from tests.memory.probe import allocated
 
 
 def test_release_returns_a_large_cache_while_everything_is_still_referenced():
@@ -82,7 +83,7 @@ def test_a_dropped_dataset_frees_its_cache_although_a_worker_inherited_it(small_
     next(batches)
     del data
     gc.collect()
-    assert store.allocated <= 8192 and sk.usage().cache == 0
+    assert allocated(store) <= 8192 and sk.usage().cache == 0
 
 
 def test_the_heap_is_trimmed():

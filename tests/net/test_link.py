@@ -11,6 +11,7 @@ from streamkit import DownloadError
 from streamkit.net import connection
 from streamkit.net.link import Link, can_download
 from streamkit.net.retry import Transient
+from streamkit.util import stopping
 from tests.net import mock_hosts
 from tests.net.mock_hosts import DATA, answer, fetch, file, redirect, refusal
 
@@ -94,10 +95,11 @@ def test_a_short_body_gives_its_bytes_and_then_fails(web, route, monkeypatch):
 
 @pytest.mark.timeout(20)
 @pytest.mark.parametrize("length", [9000, None])
-def test_abort_fails_a_blocked_read(web, length):
+def test_a_stop_ends_a_blocked_read(web, length):
     web.routes[URL] = answer(DATA[:100], {"Content-Length": length, "X-Stall": 1})
-    with Link(URL).get() as reply, pytest.raises(Transient):
-        threading.Timer(0.1, reply.abort).start()
+    stop = stopping.Stop()
+    with stop.applied(), Link(URL).get() as reply, pytest.raises(stopping.Stopped):
+        threading.Timer(0.1, stop.set).start()
         while reply.read(65536):
             pass
 

@@ -1,6 +1,7 @@
 import random
 
 from streamkit.tables import values
+from streamkit.tables.reading import read_table
 
 
 def test_digits_read_all_at_once_are_what_is_read_one_by_one():
@@ -14,3 +15,14 @@ def test_digits_read_all_at_once_are_what_is_read_one_by_one():
         assert repr(numbers) == repr(expected), cells
         quick += values._plain_counts(values.Names.of(cells)) is not None
     assert quick > 500
+
+
+def test_points_that_may_mark_thousands_are_not_read_as_decimals():
+    assert values.to_numbers(["3", "1.200"], ";") is None
+    assert values.to_numbers(["3", "1.200"], ",").tolist() == [3, 1.2]
+    assert values.to_numbers(["3", "1.200", "0.125"], ";").tolist() == [3, 1.2, 0.125]
+
+
+def test_infinity_in_json_is_not_a_gap():
+    table = read_table(b'[{"x": Infinity}, {"x": -Infinity}, {"x": NaN}]', "t.json", None)
+    assert str(values.to_numbers(table.columns[0], "").tolist()) == "[inf, -inf, nan]"

@@ -15,7 +15,7 @@ import numpy as np
 from streamkit import settings
 from streamkit.sources.index.builder import Index
 from streamkit.sources.storage import digest
-from streamkit.util import files
+from streamkit.util import files, interrupts
 from streamkit.util.names import Names
 
 # Raise this whenever the same archive would give a different index.
@@ -30,7 +30,7 @@ def load_or_build(address: str, identity: str, build: Callable[[], Index]) -> In
     path = folder / f"{digest(address)}.index"
     if index := _load(path, identity):
         return index
-    with turn(path):
+    with turn(path), interrupts.exposed():
         if index := _load(path, identity):
             return index
         index = build()
@@ -41,11 +41,16 @@ def load_or_build(address: str, identity: str, build: Callable[[], Index]) -> In
 
 @contextlib.contextmanager
 def turn(path: Path) -> Iterator[None]:
-    """Wait for others who are writing `path`, and clear up after any that were killed."""
-    with contextlib.ExitStack() as stack:
+    """Wait for others who are writing `path`, and clear up after any that were killed.
+
+    The block is shielded from interrupts.
+    """
+    lock, partials = path.with_suffix(".lock"), f"{path.name.partition('.')[0]}.*.tmp"
+    with interrupts.shielded(), contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # without locks, the work is merely done twice
-            stack.enter_context(files.locked(path.with_suffix(".lock")))
-            for partial in path.parent.glob(f"{path.name.partition('.')[0]}.*.tmp"):
+            was_begun = lock.exists()  # listing the folder for each of many shards would be slow
+            stack.enter_context(files.locked(lock))
+            for partial in path.parent.glob(partials) if was_begun else ():
                 partial.unlink()
         yield
 

@@ -1,34 +1,22 @@
 """Reading a remote file through a bounded cache of blocks on disk."""
 
-import collections
+import contextlib
+import functools
 import os
-import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from streamkit.cache import disk
 from streamkit.cache.store import Entry
 from streamkit.memory.ledger import ledger
+from streamkit.sources.remote import fetcher
 from streamkit.sources.remote.files import Remote, persist
+from streamkit.sources.remote.landing import landing
 from streamkit.sources.storage import digest
+from streamkit.util import stopping
+from streamkit.util.interrupts import shielded
 
-_CONNECTIONS = 16
 _MOST_BLOCKS = 1 << 20  # keeps the table of a huge file small
-_LONGEST_REQUEST = 4 << 20
-# Blocks that the disk had no room for wait in RAM, oldest out first, until they are read.
-_OVERFLOW = 32 << 20
-
-
-class _Fetches:
-    """What one process is fetching. A forked child starts its own."""
-
-    def __init__(self) -> None:
-        self.owner = os.getpid()
-        self.lock = threading.Lock()
-        self.pool = ThreadPoolExecutor(_CONNECTIONS, "streamkit-fetch")
-        self.pending: dict[int, Future[None]] = {}
-        self.overflow: collections.OrderedDict[int, bytes] = collections.OrderedDict()
-        self.stream = (-1, 0)  # where the last read that missed ended, and how far it read ahead
 
 
 class BlockCache:
@@ -46,11 +34,9 @@ class BlockCache:
         owner = 0 if remote.version else os.getpid()
         label = f"blocks of {self.location.rpartition('/')[2]}"
         self._disk = disk.DiskCache(f"{self._identity} {self._block}", self._count, label, owner)
-        self._fetches: _Fetches | None = None
+        self._stream = (-1, 0)  # where the last read that missed ended, and how far it read ahead
+        self._disk_is_full = False
         ledger().read_settings(disk.budget)
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_fetches": None}
 
     def identity(self) -> str:
         return self._identity
@@ -58,8 +44,10 @@ class BlockCache:
     def verify(self) -> None:
         self.remote.verify()
 
+    @shielded()
     def close(self) -> None:
-        self._fetches = None  # its threads end once no read is using it
+        landing().forget(self._identity)
+        self._disk.close()
         self.remote.close()
 
     def read(self, offset: int, count: int) -> bytes:
@@ -67,81 +55,88 @@ class BlockCache:
         if count <= 0:
             return b""
         blocks = self._span(offset, count)
-        self._read_on(blocks)
-        pieces = []
-        step = max(1, _OVERFLOW // 2 // self._block)
-        for first in blocks[::step]:
-            some = range(first, min(first + step, blocks.stop))
-            for future in self._start(some):
-                future.result()
-            pieces += [self._held(block) or self._fetch(range(block, block + 1)) for block in some]
+        pieces: list[bytes | memoryview] = []
+        with shielded():
+            self._read_on(blocks)
+            step = max(1, landing().capacity // 2 // self._block)
+            for first in blocks[::step]:
+                some = range(first, min(first + step, blocks.stop))
+                for future in self._start(some):
+                    stopping.result_of(future)
+                pieces += map(self._block_at, some)
         skip = offset - blocks.start * self._block
         pieces[-1] = pieces[-1][: offset + count - (blocks.stop - 1) * self._block]
         pieces[0] = pieces[0][skip:]
         return b"".join(pieces)
 
+    @shielded()
     def ahead(self, extents: Iterable[tuple[int, int]], now: bool) -> list[Future[None]]:
         """Start fetching these (offset, count) ranges. They are needed `now`, or later."""
         blocks = list(dict.fromkeys(b for extent in extents for b in self._span(*extent)))
-        if self._here().overflow or not ledger().disk_budget:
+        if self._disk_is_full or not ledger().disk_budget:
             # Blocks now land in this process alone, and only so many can wait there.
-            blocks = blocks[: _OVERFLOW // 3 // self._block] if now else []
+            room = max(0, landing().capacity // 2 - landing().coming) if now else 0
+            blocks = blocks[: room // self._block]
         return self._start(sorted(blocks))
 
     def _span(self, offset: int, count: int) -> range:
         return range(offset // self._block, min(self._count, -(-(offset + count) // self._block)))
 
-    def _here(self) -> _Fetches:
-        fetches = self._fetches
-        if fetches is None or fetches.owner != os.getpid():
-            fetches = self._fetches = _Fetches()
-        return fetches
-
     def _read_on(self, blocks: range) -> None:
         """Read further ahead each time that misses follow one another, as in listing a tar."""
-        fetches = self._here()
-        if not self._has(blocks[-1]) and blocks[-1] not in fetches.pending:
-            end, extra = fetches.stream
+        if not self._has(blocks[-1]) and (self._identity, blocks[-1]) not in landing().pending:
+            end, extra = self._stream
             follows = blocks.start <= end < blocks.stop
-            extra = min(2 * extra + 1, _LONGEST_REQUEST // self._block) if follows else 0
+            extra = min(2 * extra + 1, landing().longest_request // self._block) if follows else 0
             stop = min(self._count, blocks.stop + extra)
-            fetches.stream = stop, extra
+            self._stream = stop, extra
             self._start(range(blocks[-1] if len(blocks) > 8 else blocks.start, stop))
 
     def _has(self, block: int) -> bool:
-        return block in self._here().overflow or bool(self._disk.has(block))
+        return bool(landing().get((self._identity, block)) or self._disk.has(block))
 
-    def _held(self, block: int) -> bytes | memoryview | None:
-        if data := self._here().overflow.get(block):
+    def _block_at(self, block: int) -> bytes | memoryview:
+        if data := landing().get((self._identity, block)):
             return data
-        entry = self._disk.get(block, None)
-        return entry.parts[0] if entry else None
+        if entry := self._disk.get(block, None):
+            return entry.parts[0]
+        return fetcher.run(functools.partial(self._fetch, range(block, block + 1)))
 
     def _start(self, blocks: Iterable[int]) -> list[Future[None]]:
         """Fetch the missing ones among sorted `blocks`. Gives all that must be waited for."""
-        fetches = self._here()
-        with fetches.lock:
-            blocks = [block for block in blocks if block in fetches.pending or not self._has(block)]
-            missing = [block for block in blocks if block not in fetches.pending]
-            for run in _runs(missing, max(1, _LONGEST_REQUEST // self._block)):
-                future = fetches.pool.submit(self._land, fetches, run)
-                fetches.pending.update(dict.fromkeys(run, future))
-            return list(dict.fromkeys(fetches.pending[block] for block in blocks))
+        here = landing()
+        with here.lock:
+            keys = [(self._identity, block) for block in blocks]
+            keys = [key for key in keys if key in here.pending or not self._has(key[1])]
+            missing = [key[1] for key in keys if key not in here.pending]
+            for run in _runs(missing, max(1, here.longest_request // self._block)):
+                future = fetcher.submit(functools.partial(self._land, run))
+                here.pending.update({(self._identity, block): future for block in run})
+                here.coming += len(run) * self._block
+            futures = list(dict.fromkeys(here.pending[key] for key in keys))
+        if missing:
+            here.claim()
+        return futures
 
-    def _land(self, fetches: _Fetches, run: range) -> None:
+    def _land(self, run: range) -> None:
+        here = landing()
         try:
-            data, size = memoryview(self._fetch(run)), self._block
-            entries = [Entry(block, [data[i * size :][:size]]) for i, block in enumerate(run)]
-            stored = self._disk.put(entries, ledger().disk_budget)
-            with fetches.lock:
-                for entry in () if stored else entries:
-                    fetches.overflow[entry.slot] = bytes(entry.parts[0])
-                while len(fetches.overflow) * size > _OVERFLOW:
-                    fetches.overflow.popitem(last=False)
+            # Whoever still wants the blocks of a thread that was stopped fetches them itself.
+            with contextlib.suppress(stopping.Stopped):
+                stopping.check()
+                self._store(run, memoryview(self._fetch(run)))
         finally:
-            with fetches.lock:
+            with here.lock:
+                here.coming -= len(run) * self._block
                 for block in run:
-                    fetches.pending.pop(block, None)
+                    del here.pending[self._identity, block]
+
+    def _store(self, run: range, data: memoryview) -> None:
+        size = self._block
+        entries = [Entry(block, [data[i * size :][:size]]) for i, block in enumerate(run)]
+        self._disk_is_full = not self._disk.put(entries, ledger().disk_budget)
+        if self._disk_is_full:
+            landing().keep(((self._identity, one.slot), bytes(one.parts[0])) for one in entries)
 
     def _fetch(self, run: range) -> bytes:
         start, stop = run.start * self._block, min(self.size, run.stop * self._block)

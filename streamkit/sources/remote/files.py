@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from streamkit.errors import DownloadError, SourceError, StorageError
 from streamkit.net.retry import Backoff, Transient
-from streamkit.sources.storage import LocalFile, changed, digest
+from streamkit.sources.remote import fetcher
+from streamkit.sources.storage import LocalFile, changed, digest, fault_of
 
 if TYPE_CHECKING:
     from streamkit.net.link import Reply
@@ -64,7 +65,8 @@ class HttpFile:
             # What is joined to a location must still open: see `locate`.
             plain = re.search(r"\.(zip|tar)$", self._link.shown, re.IGNORECASE)
             self.location = self._link.shown + ("" if plain else "#")
-            self.size, self.version = persist(self._probe, self._link.shown)
+            self.size, validator = fetcher.run(lambda: persist(self._probe, self._link.shown))
+            self.version = self._link.version or validator
             self._end = b"" if self.version else self._read_end()
         except DownloadError as error:
             raise SourceError(str(error)) from None
@@ -86,7 +88,8 @@ class HttpFile:
     def _read_end(self) -> bytes:
         """The last bytes, where a zip lists its members' checksums."""
         count = min(self.size, _SAMPLED)
-        return persist(lambda: self.fetch(self.size - count, count), self.location)
+        read = functools.partial(self.fetch, self.size - count, count)
+        return fetcher.run(lambda: persist(read, self.location))
 
     def _probe(self) -> tuple[int, str | None]:
         with self._link.get({"Range": f"bytes=0-{_SAMPLED - 1}"}) as reply:
@@ -99,7 +102,8 @@ class HttpFile:
     def _body(self, reply: "Reply", offset: int, count: int) -> bytes:
         total = reply.range[2] if reply.range else reply.length
         # A CDN may leave the validator off some replies, which shows no change.
-        other = self.version and reply.validator and reply.validator != self.version
+        version = self._link.version or reply.validator
+        other = self.version and version and version != self.version
         if other or reply.status == 416 or total not in (None, self.size):
             raise changed(self.location)
         if reply.status != 206 or reply.encoded or not reply.range:
@@ -124,6 +128,7 @@ class BucketFile:
     def __init__(self, url: str) -> None:
         scheme = url.partition("://")[0]
         self._url = url
+        self._options: dict[str, bool] = {}
         self.location = re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
         self.address = digest(url)
         try:
@@ -159,18 +164,23 @@ class BucketFile:
         return info["size"], " ".join(marks) or None
 
     def _attempt(self, action: Callable[[Any, str], T]) -> T:
-        system, path = _fsspec().core.url_to_fs(self._url)  # cached by fsspec for each process
+        system, path = _fsspec().core.url_to_fs(self._url, **self._options)  # which it caches
         try:
             return action(system, path)
         except SourceError:
             raise
         except (FileNotFoundError, PermissionError) as error:
             fault = "does not exist" if isinstance(error, FileNotFoundError) else "is not permitted"
+            if self._options:
+                fault += ", and no credentials were found"
             raise StorageError(f"{self.location} {fault}. Check the URL and credentials.") from None
         except Exception as error:  # each store's client has exceptions of its own
-            if "Credentials" in type(error).__name__:
+            if "Credentials" not in type(error).__name__:
+                raise Transient(type(error).__name__) from None
+            if self._options or not self._url.startswith(("s3://", "s3a://")):
                 raise StorageError(f"{self.location} needs credentials: {error}.") from None
-            raise Transient(type(error).__name__) from None
+        self._options = {"anon": True}  # s3fs wants credentials even for a public bucket
+        return self._attempt(action)
 
 
 @functools.cache
@@ -210,8 +220,8 @@ class MountedFile:
         except StorageError as error:
             self._file.close()  # a descriptor does not outlive its mount
             cause = error.__cause__
-            code = cause.errno if isinstance(cause, OSError) else None
-            raise Transient(os.strerror(code) if code else str(cause)) from None
+            fault = fault_of(self.address, cause) if isinstance(cause, OSError) else str(error)
+            raise Transient(fault) from None
 
 
 def not_streamable(location: str, why: str) -> SourceError:

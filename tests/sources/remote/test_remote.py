@@ -10,11 +10,14 @@ import torch
 from torch.utils.data import DataLoader
 
 import streamkit as sk
+from streamkit.memory import system
 from streamkit.net import retry
 from streamkit.sources.locate import open_files
 from streamkit.util import files
 from tests.data import archive_of, class_images, encoded, picture, write_folder, write_zip
+from tests.forks import in_a_child
 from tests.hosting import hosting
+from tests.memory.probe import Peak
 
 
 @pytest.fixture
@@ -126,8 +129,9 @@ def test_a_dropped_drive_mount(tmp_path, monkeypatch, kind, code):
     monkeypatch.setattr("streamkit.sources.folders.open", flaky(open), raising=False)
     assert data[10]["x"] == blobs(size=200_000)["d/10.bin"]
     failures[0] = 10**6
-    with pytest.raises(sk.StorageError, match="force_remount"):
+    with pytest.raises(sk.StorageError, match="force_remount") as caught:
         list(data)
+    assert ("quota" in str(caught.value)) == (code == errno.EIO)
     failures[0] = 0
     calls.clear()
     assert len(list(data)) == 40 and not data.skipped
@@ -206,3 +210,45 @@ def test_a_file_may_be_renumbered_by_a_new_mount(tmp_path, monkeypatch):
     assert (
         source.open("d/06.bin").read() and open_files(path).identity == open_files(source).identity
     )
+
+
+def test_the_blocks_of_all_shards_are_one_holder(host, tmp_path):
+    sk.configure(memory="32MiB", disk=0)
+    for shard in range(6):
+        write_zip(tmp_path / f"{shard}.zip", {f"{shard}/{i}": bytes(1 << 20) for i in range(8)})
+
+    def read_all():
+        system.trim_heap()
+        with Peak() as peak:
+            source = sk.open(host.url + "/{0..5}.zip")
+            assert sum(len(source.read(name)) for name in source.names) == 48 << 20
+        held = sk.usage().prefetch
+        source.close()
+        return peak.rise, held >> 20, sk.usage().prefetch
+
+    rise, held, closed = in_a_child(read_all)
+    assert rise < 32 and 3 <= held <= 8 and closed == 0
+
+
+def test_a_public_bucket_is_read_without_credentials(tmp_path):
+    fsspec = pytest.importorskip("fsspec")
+    content = write_zip(tmp_path / "a.zip", blobs(count=2)).read_bytes()
+
+    class NoCredentialsError(Exception):
+        pass
+
+    class Buckets(fsspec.AbstractFileSystem):
+        def info(self, path, **options):
+            if not self.storage_options.get("anon"):
+                raise NoCredentialsError
+            if "private" in path:
+                raise PermissionError
+            return {"type": "file", "size": len(content), "ETag": "1"}
+
+        def cat_file(self, path, start=None, end=None, **options):
+            return self.info(path) and content[start:end]
+
+    fsspec.register_implementation("s3a", Buckets, clobber=True)
+    assert contents(sk.open("s3a://public/a.zip")) == blobs(count=2)
+    with pytest.raises(sk.SourceError, match="not permitted, and no credentials were found"):
+        sk.open("s3a://private/a.zip")

@@ -1,0 +1,115 @@
+"""A mapped file that other processes can open too, however they were started."""
+
+import contextlib
+import functools
+import mmap
+import os
+import tempfile
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+from streamkit.util import files
+
+_open: "weakref.WeakValueDictionary[tuple[int, int], MappedFile]" = weakref.WeakValueDictionary()
+
+
+class Address(NamedTuple):
+    """What another process needs to open the same file."""
+
+    path: str
+    identity: tuple[int, int]
+    size: int
+
+
+class MappedFile:
+    """An open file, whose first `size` bytes are in `map`."""
+
+    def __init__(self, fd: int, size: int, path: str | None) -> None:
+        self.fd = fd
+        self.path = path  # None for a file in RAM, which has no name
+        weakref.finalize(self, os.close, fd).atexit = False
+        status = os.fstat(fd)
+        self.identity = (status.st_dev, status.st_ino)
+        self.map = mmap.mmap(fd, size)
+
+    @classmethod
+    def create(cls, size: int) -> "MappedFile":
+        """A new file of zeros: in RAM, or else a temporary file."""
+        with contextlib.suppress(AttributeError, OSError):
+            return cls.in_ram(size)
+        _sweep()
+        fd, path = tempfile.mkstemp(".shared", f"streamkit-{os.getpid()}-")
+        file = cls._of_size(fd, size, path)
+        weakref.finalize(file, _remove, path, os.getpid())
+        return file
+
+    @classmethod
+    def in_ram(cls, size: int) -> "MappedFile":
+        """A memfd, which the size of /dev/shm does not limit."""
+        os.stat("/proc/self/fd")  # other processes reach it through there
+        return cls._of_size(os.memfd_create("streamkit"), size, None)
+
+    @classmethod
+    def _of_size(cls, fd: int, size: int, path: str | None) -> "MappedFile":
+        try:
+            os.ftruncate(fd, size)
+        except OSError:
+            os.close(fd)
+            raise
+        file = cls(fd, size, path)
+        return _open.setdefault(file.identity, file)
+
+    @classmethod
+    def attach(cls, address: Address) -> "MappedFile | None":
+        """Open the file at `address`, or give None if its owner has gone."""
+        if (file := _open.get(address.identity)) is not None:
+            return file
+        try:
+            status = os.stat(address.path)
+            if (status.st_dev, status.st_ino) != address.identity:
+                return None
+            fd = os.open(address.path, os.O_RDWR | files.BINARY)
+        except OSError:
+            return None
+        path = None if address.path.startswith("/proc/") else address.path
+        file = _open[address.identity] = cls(fd, address.size, path)
+        return file
+
+    @property
+    def address(self) -> Address:
+        path = self.path or f"/proc/{os.getpid()}/fd/{self.fd}"
+        return Address(path, self.identity, len(self.map))
+
+    @property
+    def allocated(self) -> int:
+        """The bytes behind it, by the system's count."""
+        return os.fstat(self.fd).st_blocks * 512
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return files.locked(self.path or f"/proc/self/fd/{self.fd}")
+
+    def punch(self, start: int, stop: int) -> None:
+        """Free the whole pages in between, whoever maps them. They then read as zeros."""
+        if (first := whole_pages(start)) < stop:
+            self.map.madvise(mmap.MADV_REMOVE, first, stop - first)
+
+
+def whole_pages(size: int) -> int:
+    return size + -size % mmap.PAGESIZE
+
+
+@functools.cache
+def _sweep() -> None:
+    """Delete the files of processes that were killed, or that Windows did not let delete them."""
+    for path in Path(tempfile.gettempdir()).glob("streamkit-*-*.shared*"):
+        with contextlib.suppress(OSError, ValueError):
+            if not files.is_running(int(path.name.split("-")[1])):
+                path.unlink()
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        for name in (path, f"{path}.lock"):
+            with contextlib.suppress(OSError):
+                os.unlink(name)

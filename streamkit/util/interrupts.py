@@ -1,0 +1,144 @@
+"""Choosing where an interrupt lands.
+
+Python raises ``KeyboardInterrupt`` between any two instructions of the main thread, even between
+taking a lock and the ``try`` that would free it. So code that holds locks, threads or processes is
+`shielded`, and within it only what may take long, and unwinds safely, is `exposed`.
+"""
+
+import _thread
+import contextlib
+import functools
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+Handler = Callable[[int, FrameType | None], object]
+
+# A second interrupt, this many seconds after one that is still waiting, lands wherever it falls.
+_INSISTING = 1.0
+# An interrupt that a finalizer has swallowed is sent again after this long, when that has ended.
+_RESENDING = 0.02
+
+
+class _Shield:
+    """The handler of SIGINT, for as long as the outermost `shielded` block lasts."""
+
+    def __init__(self, inner: Handler) -> None:
+        self.inner = inner
+        self.is_open = False
+        self.waiting: list[Callable[[], object]] = []
+        self._since = 0.0
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if not self.waiting:
+            self._since = time.monotonic()
+        self.offer(functools.partial(self.inner, number, frame))
+        if self.waiting and time.monotonic() - self._since > _INSISTING:
+            self.flush()
+
+    def offer(self, action: Callable[[], object]) -> None:
+        self.waiting.append(action)
+        if self.is_open:
+            self.flush()
+
+    def flush(self) -> None:
+        was_open, self.is_open = self.is_open, False  # and closed it stays while an error unwinds
+        waiting, self.waiting = self.waiting, []
+        for action in waiting:
+            action()
+        self.is_open = was_open
+
+
+_shield: _Shield | None = None
+
+
+@contextlib.contextmanager
+def shielded() -> Iterator[None]:
+    """Hold back an interrupt until the block ends, or reaches `exposed` or `deliver`."""
+    global _shield
+    if not in_main_thread():
+        yield
+    elif (outer := _shield) is not None:
+        was_open, outer.is_open = outer.is_open, False
+        try:
+            yield
+        finally:
+            outer.is_open = was_open
+            if was_open:
+                outer.flush()
+    elif callable(inner := signal.getsignal(signal.SIGINT)):
+        _resend_swallowed_interrupts()
+        shield = _Shield(inner)
+        signal.signal(signal.SIGINT, shield)
+        _shield = shield
+        try:
+            yield
+        finally:
+            _shield = None
+            if (replaced := signal.signal(signal.SIGINT, inner)) is not shield:
+                signal.signal(signal.SIGINT, replaced)  # the user's code has set its own
+            shield.flush()
+    else:
+        yield
+
+
+class exposed:
+    """Let an interrupt land anywhere in the block. Never put a generator's ``yield`` in one."""
+
+    def __enter__(self) -> None:
+        self._shield = shield = _shield if _shield is not None and in_main_thread() else None
+        if shield is not None:
+            self._was_open = shield.is_open
+            deliver()
+            shield.is_open = True
+
+    def __exit__(self, *exception: object) -> None:
+        if self._shield is not None:
+            self._shield.is_open = self._was_open
+
+
+def deliver() -> None:
+    """Raise the interrupt that is being held back, if there is one."""
+    if _shield is not None and is_waiting():
+        _shield.flush()
+
+
+def is_waiting() -> bool:
+    return _shield is not None and bool(_shield.waiting) and in_main_thread()
+
+
+def when_exposed(action: Callable[[], object]) -> None:
+    """For the handlers of other signals that raise: hold `action` back as an interrupt would be."""
+    if _shield is None:
+        action()
+    else:
+        _shield.offer(action)
+
+
+def in_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+@functools.cache
+def _resend_swallowed_interrupts() -> None:
+    """Python only prints an exception from a finalizer or a fork's hook, and carries on."""
+    earlier = sys.unraisablehook
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        if unraisable.exc_type is KeyboardInterrupt and in_main_thread():
+            with contextlib.suppress(RuntimeError):  # no thread starts while Python exits
+                threading.Timer(_RESENDING, _interrupt_main_thread).start()
+                return
+        earlier(unraisable)
+
+    sys.unraisablehook = hook
+
+
+def _interrupt_main_thread() -> None:
+    if hasattr(signal, "pthread_kill"):  # which also ends a wait
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+    else:
+        _thread.interrupt_main()

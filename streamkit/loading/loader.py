@@ -225,9 +225,8 @@ class Loader(DataLoader[Any]):
         # Nothing happens until a batch is asked for: Lightning makes iterators that it drops.
         self._accelerate.begin_pass()
         if self._is_stream:
-            return PassIterator(self, self._over_stream(), None)
-        batches = functools.partial(self._over_indices, [])
-        return PassIterator(self, batches(0), batches)
+            return PassIterator.over(self, lambda _: self._over_stream(), goes_on=False)
+        return PassIterator.over(self, functools.partial(self._over_indices, []), goes_on=True)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch, counted from 0. Example: ``loader.set_epoch(3)``."""

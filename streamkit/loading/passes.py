@@ -1,5 +1,7 @@
 """Running a loader's passes, and what it keeps from one to the next."""
 
+import contextlib
+import itertools
 import os
 import time
 import weakref
@@ -41,39 +43,45 @@ class BatchSource(Protocol):
     def close(self) -> None: ...
 
 
-class PassIterator:
+class PassIterator(itertools.chain[Any]):
     """As with torch's, asking again after an exception gives the batch after the bad one.
 
-    After an interrupt it gives the batch that was awaited. `go_on` is told how many to pass over.
+    After an interrupt it gives the batch that was awaited. It has no ``__next__`` in Python, for an
+    interrupt that landed there would leave the pass running for as long as its traceback is kept.
     """
 
-    def __init__(
-        self, loader: Sized, batches: Batches, go_on: Callable[[int], Batches] | None
-    ) -> None:
-        self._loader = loader
-        self._batches = batches
-        self._go_on = go_on
-        self._bad_batches: int | None = None
+    _loader: Sized
+    _attempts: Generator[Batches, None, None]
+
+    @classmethod
+    def over(cls, loader: Sized, begin: Callable[[int], Batches], goes_on: bool) -> "PassIterator":
+        """`begin` is told how many bad batches to pass over."""
+        attempts = _attempts(begin, goes_on)
+        iterator = cls.from_iterable(attempts)
+        iterator._loader, iterator._attempts = loader, attempts
+        return iterator
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> "PassIterator":
-        return self
-
-    def __next__(self) -> Any:
-        if self._bad_batches is not None and self._go_on is not None:
-            self._batches, self._bad_batches = self._go_on(self._bad_batches), None
-        try:
-            return next(self._batches)
-        except StopIteration:
-            raise
-        except BaseException as error:
-            self._bad_batches = int(isinstance(error, Exception))
-            raise
-
     def close(self) -> None:
-        self._batches.close()
+        self._attempts.close()
+
+
+def _attempts(begin: Callable[[int], Batches], goes_on: bool) -> Generator[Batches, None, None]:
+    bad_batches = [0]
+
+    def attempt(count: int) -> Batches:
+        try:
+            yield from begin(count)
+        except BaseException as error:
+            if goes_on:
+                bad_batches.append(int(isinstance(error, Exception)))
+            raise
+
+    while bad_batches:
+        with contextlib.closing(attempt(bad_batches.pop())) as batches:
+            yield batches
 
 
 class Passes:

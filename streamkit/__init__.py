@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from streamkit.budgets.usage import usage
     from streamkit.datasets.cached import CachedDataset
     from streamkit.datasets.celeba import CelebA
+    from streamkit.datasets.detection import DetectionDataset
     from streamkit.datasets.folds import Fold, folds
     from streamkit.datasets.image import ImageDataset
     from streamkit.datasets.pack import pack
@@ -44,6 +45,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CachedDataset",
     "CelebA",
+    "DetectionDataset",
     "Download",
     "DownloadError",
     "EmptyCacheHook",
@@ -74,6 +76,7 @@ __all__ = [
 _MODULES = {
     "CachedDataset": "datasets.cached",
     "CelebA": "datasets.celeba",
+    "DetectionDataset": "datasets.detection",
     "Download": "widgets.download",
     "EmptyCacheHook": "memory.hook",
     "Field": "records.fields",

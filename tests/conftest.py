@@ -10,6 +10,7 @@ from streamkit.cache import cache
 from streamkit.memory import registry
 from streamkit.memory.ledger import ledger
 from tests.data import class_images, write_zip
+from tests.hub import mock_hub
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +42,12 @@ def corpus():
 def small_zip(tmp_path):
     """30 PNGs of 40x30 in three class folders."""
     return write_zip(tmp_path / "small.zip", class_images())
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with mock_hub(monkeypatch) as running:
+        yield running
 
 
 @pytest.fixture(scope="session", params=["current", "colab"])

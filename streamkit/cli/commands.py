@@ -1,12 +1,19 @@
 """The ``streamkit`` command. Each subcommand imports only what it needs."""
 
 import argparse
+import shutil
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import streamkit as sk
 from streamkit import settings
 from streamkit.util.units import format_size
+
+if TYPE_CHECKING:
+    from streamkit.rows.columns import Rows
+    from streamkit.sources.fileset import FileSet
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -76,25 +83,42 @@ def _source(args: argparse.Namespace) -> "sk.Source":
     return sk.open(args.source, encoding=args.encoding)
 
 
-def _inspect(args: argparse.Namespace) -> None:
-    source = _source(args)
-    from streamkit.cli import survey
-    from streamkit.cli.suggestion import suggestion
+def _rows_or_files(args: argparse.Namespace) -> "tuple[str, Rows, dict[str, object]] | FileSet":
+    from streamkit.cli import columns
+    from streamkit.rows.opening import Files, open_source
 
-    files = source.__streamkit_files__()
-    print(source, *survey.outline(files), "", "To load it:", sep="\n")
-    print(f"    {suggestion(files)}")
+    found = open_source(_source(args) if args.encoding else args.source, None, None)
+    if isinstance(found, Files):
+        return columns.rows_in(found.files) or found.files
+    return args.source, found, {}
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from streamkit.cli import columns, survey
+    from streamkit.cli.suggestion import suggestion
+    from streamkit.downloads.hub.address import Repository
+    from streamkit.records.row_choices import described
+
+    if repository := Repository.at(args.source):
+        lines, line = columns.of_repository(repository)
+    elif isinstance(found := _rows_or_files(args), tuple):
+        lines, line = [found[1].location, *described(found[1])], columns.suggestion(*found)
+    else:
+        lines, line = [repr(sk.Source(found)), *survey.outline(found)], suggestion(found)
+    print(*lines, "", "To load it:", f"    {line}", sep="\n")
 
 
 def _check(args: argparse.Namespace) -> int:
-    source, bad = _source(args), 0
-    from streamkit.cli import survey
+    from streamkit.cli import columns, survey
 
-    for error in survey.bad_files(source.__streamkit_files__()):
-        print(str(error).rpartition(". ")[0] or error)
-        bad += 1
-    print(f"{bad:,} of {len(source):,} files are bad.")
-    return 1 if bad else 0
+    if isinstance(found := _rows_or_files(args), tuple):
+        (faults, count), unit = columns.faults(*found), "cells"
+    else:
+        faults, count, unit = list(map(str, survey.bad_files(found))), len(found), "files"
+    for fault in faults:
+        print(fault.rpartition(". ")[0] or fault)
+    print(f"{len(faults):,} of {count:,} {unit} are bad.")
+    return 1 if faults else 0
 
 
 def _cache(args: argparse.Namespace) -> None:
@@ -102,14 +126,14 @@ def _cache(args: argparse.Namespace) -> None:
 
     root = disk.folder()
     kept = [(file.size, file.label) for file in disk.listing(root)]
-    for kind in ("index", "unpacked"):
+    for kind in ("index", "unpacked", "hub"):
         folder = settings.scratch(kind)
         paths = [path for path in folder.iterdir() if path.suffix != ".lock"] if folder else []
         if paths:
-            kept.append((sum(path.stat().st_size for path in paths), f"({kind})"))
+            kept.append((sum(map(_size_of, paths)), f"({kind})"))
         if args.action == "clear":
             for path in paths:
-                path.unlink(missing_ok=True)
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     total = format_size(sum(size for size, _ in kept))
     if args.action == "clear":
         disk.trim(0)
@@ -119,3 +143,7 @@ def _cache(args: argparse.Namespace) -> None:
         print(f"{format_size(size):>10}  {label}")
     where = root.parent if root else settings.home()
     print(f"{total:>10}  in {where}; the cache's budget is {format_size(disk.budget())}")
+
+
+def _size_of(path: Path) -> int:
+    return sum(one.stat().st_size for one in [path, *path.rglob("*")] if one.is_file())

@@ -10,18 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from streamkit.boxes.finding import FORMATS, formats_in
+from streamkit.boxes.places import Request
+from streamkit.cli.columns import Options, call
 from streamkit.cli.survey import ARCHIVES, TABLES, ending
+from streamkit.decode import dicom
 from streamkit.decode.decoders import decoder_for
 from streamkit.errors import StreamkitError
 from streamkit.records import layout
+from streamkit.records.detection import DetectionRecords
 from streamkit.records.image_labels import label_images
 from streamkit.records.split_folders import find_split
 from streamkit.sources.fileset import FileSet
 from streamkit.sources.locate import open_files
 from streamkit.tables.catalog import Catalog
-
-# Keyword arguments of a dataset.
-Options = dict[str, Any]
 
 _MOST_TABLES = 3
 _LABEL_WORDS = re.compile("label|class|target|categor|diagnos|finding|breed|species", re.IGNORECASE)
@@ -41,7 +43,11 @@ def suggestion(source: FileSet) -> str:
             layout.find_images(images := open_files(f"{where}/{inner[0]}"))
             return _for_images(images, tables)
         return f"sk.open({f'{where}/{inner[0]}'!r})"
+    if line := _for_boxes(source) or _for_dicom(source):
+        return line
     fields, covered = _fields(source)
+    if kinds["dicom"] > len(names) / 3 and len(fields) == 1:
+        return _for_images(source, tables)
     if kinds["image"] > len(names) / 3:
         # Pairs of folders inside each class would make a pattern for one class only.
         is_partial = covered < 0.9 * kinds["image"] and _has_classes(_tried(source))
@@ -54,9 +60,49 @@ def suggestion(source: FileSet) -> str:
 
 
 def _for_images(source: FileSet, tables: list[str]) -> str:
-    options = next(_ways_to_label(source, tables))
-    arguments = "".join(f", {name}={value!r}" for name, value in options.items())
-    return f"sk.ImageDataset({source.location.rstrip('/')!r}{arguments})"
+    return call("ImageDataset", source.location.rstrip("/"), next(_ways_to_label(source, tables)))
+
+
+def _for_boxes(source: FileSet) -> str | None:
+    ways = itertools.product(FORMATS, (None, "train"), (False, True))
+    for kind, split, drop in ways if _has_annotations(source) else ():
+        with contextlib.suppress(StreamkitError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            DetectionRecords(
+                source, kind, split=split, classes=None, masks=False, exif=None, drop=drop
+            )
+            options = {
+                "annotations": kind != "auto" and kind,
+                "split": split,
+                "drop_unmatched": drop,
+            }
+            given = {name: value for name, value in options.items() if value}
+            return call("DetectionDataset", source.location.rstrip("/"), given)
+    return None
+
+
+def _has_annotations(source: FileSet) -> bool:
+    with contextlib.suppress(StreamkitError):
+        return bool(formats_in(Request(source, layout.find_images(source), source, None, False)))
+    return False
+
+
+def _for_dicom(source: FileSet) -> str | None:
+    """For slices that lie in a folder for each series. They often have no extension."""
+    some = source.names[len(source) // 2 :][:1]
+    if not some or "/" not in some[0] or not dicom.is_dicom(source.read(some[0]), some[0]):
+        return None
+    folder = some[0].rpartition("/")[0]
+    beside = [name for name in source.names if name.rpartition("/")[0] == folder][:2]
+    suffix = ending(some[0]) if some[0].lower().endswith(dicom.EXTENSIONS) else ""
+    with contextlib.suppress(StreamkitError, ValueError):
+        series = {dicom.parsed(source.read(name)).get("SeriesInstanceUID") for name in beside}
+        is_volume = len(beside) > 1 and len(series) == 1 and None not in series
+        if is_volume or not suffix:
+            name, pattern = ("volume", f"{{key}}/*{suffix}") if is_volume else ("image", "{key}")
+            field = f"sk.Field({pattern!r}, decode='dicom')"
+            return f"sk.StreamDataset({source.location.rstrip('/')!r}, {{{name!r}: {field}}})"
+    return None
 
 
 def _ways_to_label(source: FileSet, tables: list[str]) -> Iterator[Options]:

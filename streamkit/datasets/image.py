@@ -1,9 +1,10 @@
-"""Images with labels, from a folder or archive."""
+"""Images with labels."""
 
 import dataclasses
 import warnings
 from collections.abc import Callable
 
+from numpy.typing import ArrayLike
 from PIL import Image
 from torchvision.transforms.v2 import PILToTensor
 
@@ -14,12 +15,10 @@ from streamkit.pipeline.cached_stage import Origin
 from streamkit.pipeline.labels import ArrayTargets, Labels
 from streamkit.pipeline.pipeline import Pipeline
 from streamkit.pipeline.skipping import FaultPolicy
-from streamkit.records.image_labels import GivenLabels, label_images, listed_images
-from streamkit.records.images import ImageRecords
-from streamkit.records.layout import classes_across
-from streamkit.records.split_folders import find_split
+from streamkit.records.choosing import Labelling, image_records
+from streamkit.records.image_labels import GivenLabels
 from streamkit.settings import Size
-from streamkit.sources.locate import Location, open_files
+from streamkit.sources.locate import Location
 from streamkit.tables.catalog import Classes
 from streamkit.tables.joining import TargetColumns
 from streamkit.transforms.plan import PlanOptions
@@ -30,7 +29,8 @@ class ImageDataset(BaseDataset):
     """``(image, label)`` pairs, read in place. It stands in for torchvision's ``ImageFolder``.
 
     Args:
-        source: A `Source`, anything that `sk.open` takes, or a list of image paths.
+        source: A `Source`, anything that `sk.open` takes, or a list of image paths. Or rows:
+            Parquet, Arrow, HDF5 or NumPy files, an array, or ``hf://datasets/OWNER/NAME``.
         transform: Gets an RGB PIL image; albumentations gets its array, and MONAI floats. Without
             one, the image is a ``uint8`` tensor, channels first. `explain` says what is cached.
         target_transform: Gets the label.
@@ -38,7 +38,8 @@ class ImageDataset(BaseDataset):
             file's name, a list or array with a value for each image, or a table (a path, DataFrame
             or dict), whose order the samples then follow.
         key: The table's column of ids. Default: the one that matches the files.
-        target: The table's column of labels, or a list of columns. Default: the only other one.
+        target: The table's or the source's column of labels, or a list of columns. Default: the
+            only one that could be.
         drop_unmatched: Drop table rows that have no file or no label, instead of raising.
         classes: The class names in label order, to number several splits alike.
         size: Resize the short side to this and crop the centre, before `transform`. It is faster
@@ -56,7 +57,10 @@ class ImageDataset(BaseDataset):
         cache_key: Keep what `prepare` gives on disk, under this name, across restarts. Change it
             whenever `prepare` changes.
         split: One of folders such as ``train/`` and ``val/``. Their classes are numbered alike.
+            Or one of a repository's splits.
         encoding: The table's, where it is not UTF-8 or UTF-16.
+        config: One of a repository's configs. Default: its default, or its only one.
+        image: The source's column or array of images. Default: the only one.
 
     Example::
 
@@ -66,7 +70,7 @@ class ImageDataset(BaseDataset):
 
     def __init__(
         self,
-        source: Location,
+        source: Location | ArrayLike,
         transform: Transform = None,
         target_transform: Callable[..., object] | None = None,
         *,
@@ -87,39 +91,23 @@ class ImageDataset(BaseDataset):
         cache_key: str | None = None,
         split: str | None = None,
         encoding: str | None = None,
+        config: str | None = None,
+        image: str | None = None,
     ) -> None:
         if keep_depth and (size or background is not None):
             raise ValueError("size= and background= work on 8 bits, so not with keep_depth=True.")
         Image.new("RGBA", (1, 1), background)  # an unknown colour is no fault of a file
-        files, listed = listed_images(source) or (open_files(source), None)
-        if split is not None and listed is not None:
-            raise ValueError("split= picks a folder, so it is not for a list of images.")
-        if split is not None:
-            folder, splits = find_split(files, split)
-            if classes is None and isinstance(labels, str) and labels == "auto":
-                classes = classes_across(files, folder, splits)
-            files = files.under(folder)
-        members, catalog = label_images(
-            files,
-            labels,
-            key=key,
-            target=target,
-            classes=classes,
-            drop=drop_unmatched,
-            encoding=encoding,
-            listed=listed,
-        )
+        labelling = Labelling(labels, key, target, classes, drop_unmatched, encoding)
         options = ImageOptions(size, bool(exif), bool(keep_depth), background)
-        origin = Origin(
-            ImageRecords(files, members, catalog, options), cache_policy(cache, cache_key), prepare
-        )
+        records = image_records(source, split, config, image, labelling, options)
+        origin = Origin(records, cache_policy(cache, cache_key), prepare)
         self._default_transform: Transform = None if keep_depth else PILToTensor()
         pipeline = Pipeline(
             origin,
             FaultPolicy(origin.records, origin.tally, on_error, max_skipped),
             self._or_default(transform),
             PlanOptions(draws_by_batch=not keep_depth, approximate=bool(size), fast=fast),
-            Labels(ArrayTargets(catalog.targets), target_transform),
+            Labels(ArrayTargets(records.catalog.targets), target_transform),
         )
         super().__init__(pipeline, transform)
 

@@ -1,18 +1,17 @@
-"""Samples made of several files."""
+"""Samples made of several files, or of several columns."""
 
 from collections.abc import Callable, Mapping
 
+from numpy.typing import ArrayLike
+
 from streamkit.datasets.base import BaseDataset, cache_policy
-from streamkit.errors import LabelError
 from streamkit.pipeline.cached_stage import Origin
 from streamkit.pipeline.pipeline import Pipeline
 from streamkit.pipeline.skipping import FaultPolicy
+from streamkit.records.choosing import Labelling, field_records
 from streamkit.records.fields import Field
-from streamkit.records.joined import JoinedRecords
-from streamkit.records.matching import Matched
-from streamkit.records.split_folders import find_split
 from streamkit.settings import Size
-from streamkit.sources.locate import Location, open_files
+from streamkit.sources.locate import Location
 from streamkit.tables.catalog import Classes
 from streamkit.tables.finding import TableSource
 from streamkit.tables.joining import TargetColumns
@@ -24,8 +23,10 @@ class StreamDataset(BaseDataset):
     """Dicts of decoded files that share a key, with the table's columns and ``"key"``.
 
     Args:
-        source: A `Source`, or anything that `sk.open` takes.
-        fields: Each field's name, with a pattern or a `Field`.
+        source: A `Source`, or anything that `sk.open` takes. Or rows: Parquet, Arrow, HDF5 or NumPy
+            files, a dict of arrays, or ``hf://datasets/OWNER/NAME``.
+        fields: Each field's name, with a pattern or a `Field`. For rows, with a column's name in
+            place of the pattern; None takes all the columns.
         table: A path or DataFrame with a row for each sample, in the order wanted.
         key: The table's column of ids. Default: the one that matches the files.
         prepare: A deterministic function of the sample. Its result is cached.
@@ -44,7 +45,9 @@ class StreamDataset(BaseDataset):
         max_skipped: How many may be skipped. Default: 1% of the samples, and at least 100.
         fast: Allow other pixel arithmetic, such as OpenCV's, with the same random choices.
         split: One of folders such as ``train/`` and ``val/``, within which the patterns match.
+            Or one of a repository's splits.
         encoding: The table's, where it is not UTF-8 or UTF-16.
+        config: One of a repository's configs. Default: its default, or its only one.
 
     Example::
 
@@ -54,8 +57,8 @@ class StreamDataset(BaseDataset):
 
     def __init__(
         self,
-        source: Location,
-        fields: Mapping[str, str | Field],
+        source: Location | ArrayLike | Mapping[str, ArrayLike],
+        fields: Mapping[str, str | Field] | None = None,
         *,
         table: "TableSource | None" = None,
         key: str | None = None,
@@ -73,34 +76,29 @@ class StreamDataset(BaseDataset):
         fast: bool = False,
         split: str | None = None,
         encoding: str | None = None,
+        config: str | None = None,
     ) -> None:
-        if not isinstance(fields, Mapping) or not fields or "key" in fields:
+        if fields is not None and (
+            not isinstance(fields, Mapping) or not fields or "key" in fields
+        ):
             raise ValueError(
                 'fields must be a dict such as {"image": "{key}.jpg"}, with no field named "key".'
             )
-        if table is None and (key is not None or not (target is None or callable(target))):
-            raise LabelError("key= and target= name columns of a table. Pass table= as well.")
-        files = open_files(source)
-        if split is not None:
-            files = files.under(find_split(files, split)[0])
         given = {
-            name: one if isinstance(one, Field) else Field(one) for name, one in fields.items()
+            name: f if isinstance(f, Field) else Field(f) for name, f in (fields or {}).items()
         }
-        matched = Matched.find(files, given, classes)
-        if table is not None:
-            matched.join(
-                table,
-                files,
-                key=key,
-                target=None if callable(target) else target,
-                classes=classes,
-                drop=drop_unmatched,
-                grouped=group_rows,
-                encoding=encoding,
-            )
-        if callable(target):
-            matched.label(target, classes)
-        records = JoinedRecords(files.location, given, matched, bool(exif), prepare is None)
+        columns = None if callable(target) else target
+        records = field_records(
+            source,
+            split,
+            config,
+            given or None,
+            Labelling(table, key, columns, classes, drop_unmatched, encoding),
+            target if callable(target) else None,
+            grouped=group_rows,
+            exif=bool(exif),
+            same_size=prepare is None,
+        )
         origin = Origin(records, cache_policy(cache, cache_key), prepare)
         pipeline = Pipeline(
             origin,

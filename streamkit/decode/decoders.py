@@ -3,14 +3,14 @@
 import codecs
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
 
-from streamkit.decode import arrays, image, media
+from streamkit.decode import arrays, dicom, dicom_series, image, media
 from streamkit.decode.image import ImageOptions
 from streamkit.decode.mask import MaskMapping, decode_mask
 from streamkit.decode.opening import blaming, open_image
@@ -30,11 +30,12 @@ class DecodeOptions(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """A file's bytes. `name` is for messages."""
+    """A file's bytes. `name` is for messages. If it is one of a `series`, that has them all."""
 
     data: bytes
     name: str
     options: DecodeOptions = DecodeOptions()
+    series: Sequence[tuple[bytes, str]] = ()
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,12 @@ def _audio(file: Encoded) -> tuple[torch.Tensor, int]:
     return torch.from_numpy(audio), rate
 
 
+def _dicom(file: Encoded) -> tuple[np.ndarray, np.ndarray]:
+    if file.series:
+        return dicom_series.decode_series(file.series)
+    return dicom_series.decode_file(file.data, file.name)
+
+
 def _text(file: Encoded) -> str:
     wide = file.data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return file.data.decode("utf-16" if wide else "utf-8-sig")
@@ -145,6 +152,7 @@ _TABLE = (
         package="nibabel",
         measure=lambda file, name: media.nifti_voxels(file),
     ),
+    Decoder("dicom", _dicom, Role.VOLUME, dicom.EXTENSIONS, companion="_affine", package="pydicom"),
     Decoder("image", _image, Role.IMAGE, image.EXTENSIONS, measure=_area),
     Decoder("mask", _mask, Role.MASK, measure=_area),
     Decoder("json", lambda file: json.loads(file.data), Role.UNKNOWN, (".json",)),

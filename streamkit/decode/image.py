@@ -1,14 +1,16 @@
 """Images from bytes. The format is taken from the content, never from the name."""
 
 import io
+import numbers
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import PIL
+import torch
 from PIL import Image
 
-from streamkit.decode import depth, jpeg, png, tiff
+from streamkit.decode import depth, dicom, jpeg, png, tiff
 from streamkit.decode.opening import blaming, check_pixels, open_image
 from streamkit.decode.pixels import Pixels, Reduction, from_planes, to_planes
 from streamkit.decode.resize import central_squares
@@ -56,6 +58,28 @@ class ImageOptions(NamedTuple):
     exif: bool = True
     keep_depth: bool = False
     background: Colour | None = None
+
+    def checked(self) -> "ImageOptions":
+        size = self.size
+        if size is not None and not (isinstance(size, numbers.Integral) and size > 0):
+            raise ValueError(
+                f"size= takes one positive integer, not {size!r}. For another shape, put Resize "
+                "in the transform."
+            )
+        return self._replace(size=size and int(size))
+
+
+def decode_for(
+    data: bytes, name: str, options: ImageOptions, spare: SpareResolution | None
+) -> object:
+    """One sample's image, in the form that costs least. `spare` is as for `decode_pixels`."""
+    if options.keep_depth:
+        return torch.from_numpy(decode_deep(data, name, options))
+    if options.size:
+        return Pixels.from_planes(decode_square(data, name, options), "pil")
+    if spare is not None:
+        return decode_pixels(data, name, options, spare)
+    return decode_image(data, name, options)
 
 
 def decode_image(data: bytes, name: str, options: ImageOptions) -> Image.Image:
@@ -139,6 +163,9 @@ def decode_squares(files: Sequence[bytes], name: str, options: ImageOptions) -> 
 def decode_deep(data: bytes, name: str, options: ImageOptions) -> np.ndarray:
     """Three float32 planes, or a TIFF's many, with all the file's depth. See `depth.to_unit`."""
     with blaming(name, "an image"):
+        if dicom.is_dicom(data, name):
+            planes = np.atleast_3d(dicom.as_shown(data, name)).transpose(2, 0, 1)
+            return np.ascontiguousarray(planes.repeat(3 // len(planes), axis=0))
         if tiff.is_beyond_pillow(data, name, keep_depth=True):
             planes = tiff.in_unit_range(tiff.bands_of(data, name, options.exif)).transpose(2, 0, 1)
             return np.ascontiguousarray(planes.repeat(3, axis=0) if len(planes) == 1 else planes)
@@ -166,7 +193,18 @@ def decode_stored(data: bytes, name: str, exif: bool, in_colour: bool) -> tuple[
     return np.asarray(image.convert("RGB") if in_colour else image), is_lossy
 
 
+def decode_as_stored(data: bytes, name: str) -> tuple[Image.Image, Image.Transpose | None]:
+    """An RGB image that has not been turned, and the turn that would make it upright."""
+    with blaming(name, "an image"):
+        image = _open(data, name, exif=False)
+        upright = _TURNS.get(_orientation(image))
+        turn = _load(image, name, exif=False)
+        return _turned(_to_rgb(image, None), turn), upright
+
+
 def _open(data: bytes, name: str, exif: bool) -> Image.Image:
+    if dicom.is_dicom(data, name):
+        return Image.fromarray(np.rint(dicom.as_shown(data, name) * 255).astype(np.uint8))
     if tiff.is_beyond_pillow(data, name, keep_depth=False):
         return tiff.as_image(tiff.bands_of(data, name, exif), name)
     return open_image(io.BytesIO(png.without_huge_metadata(data)), name)

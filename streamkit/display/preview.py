@@ -5,7 +5,7 @@ import functools
 import io
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from streamkit.decode.roles import Role, role_by_type
 from streamkit.errors import SampleError
 from streamkit.tables.catalog import UNLABELLED, Catalog
 from streamkit.util import markup
+from streamkit.util.nesting import Path, leaves
 
 _TILE, _CAPTION, _GAP, _MOST_COLUMNS = 144, 34, 6, 6
 _TINTS = np.array(
@@ -44,7 +45,8 @@ def grid(rows: list[int], load: Callable[[int], object], catalog: Catalog) -> Im
         x, y = _GAP + position % columns * width, _GAP + position // columns * height
         draw.rectangle((x, y, x + _TILE - 1, y + _TILE - 1), "#eef0f3")
         try:
-            tile = ImageOps.contain(_picture(load(row)), (_TILE, _TILE))
+            tile = ImageOps.contain(picture := _picture(sample := load(row)), (_TILE, _TILE))
+            _draw_boxes(tile, sample, tile.width / picture.width)
             sheet.paste(tile, (x + (_TILE - tile.width) // 2, y + (_TILE - tile.height) // 2))
         except SampleError:
             captions.append(_Caption(x + _GAP, y + _GAP, "cannot be read", 13, "#c62828"))
@@ -75,16 +77,34 @@ def _picture(sample: object) -> Image.Image:
     """The first image or array in a sample, under its masks. A volume shows its middle slice."""
     arrays = list(_arrays(sample))
     masks = [array for array in arrays if role_by_type(array) is Role.MASK]
-    shown = next((a for a in arrays if role_by_type(a) is not Role.MASK), None)
+    shown = next((a for a in arrays if role_by_type(a) not in (Role.MASK, Role.BOXES)), None)
     if shown is None and not masks:
         return Image.new("RGB", (_TILE, _TILE), "#eef0f3")
     pixels = _pixels(torch.zeros(masks[0].shape) if shown is None else shown)
     for mask in masks:
         index = np.asarray(mask).squeeze()
+        if index.ndim == 3:  # one for each object
+            index = np.where(index.any(axis=0), index.argmax(axis=0) + 1, 0)
         if index.shape == pixels.shape[:2]:
             tint = _TINTS[index.astype(np.int64) % len(_TINTS)]
             pixels = np.where(index[..., None] > 0, pixels // 2 + tint // 2, pixels)
     return Image.fromarray(pixels)
+
+
+def _draw_boxes(tile: Image.Image, sample: object, scale: float) -> None:
+    """Each in the colour of its label, if the sample has labels."""
+    values: dict[Path, Any] = dict(leaves(sample))
+    for path, boxes in values.items():
+        if role_by_type(boxes) is Role.BOXES and boxes.shape[-1] == 4:
+            from torchvision.ops import box_convert
+
+            corners = box_convert(boxes.data.float(), boxes.format.value.lower(), "xyxy") * scale
+            labels = np.ravel(values.get((*path[:-1], "labels"), ()))
+            has_labels = len(labels) == len(corners) and labels.dtype.kind == "i"
+            for at, (left, top, right, bottom) in enumerate(corners.tolist()):
+                colour = tuple(_TINTS[labels[at] % len(_TINTS) if has_labels else 0].tolist())
+                box = left, top, max(left, right), max(top, bottom)
+                ImageDraw.Draw(tile).rectangle(box, outline=colour, width=2)
 
 
 def _arrays(value: object) -> Iterator[np.ndarray | torch.Tensor]:

@@ -35,7 +35,7 @@ class BatchMaker:
     ) -> None:
         self.dataset = dataset
         self.pipeline = pipeline
-        self._collate_fn = collate_fn
+        self._collate_fn = collate_fn or pipeline.records.collate
         self._never_empty = never_empty
         self._user_collates = getattr(collate_fn, "func", collate_fn) not in (None, pad_collate)
         self._randomness = Randomness(ADAPTERS)

@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sized
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from streamkit.cache import disk
 from streamkit.loading.advice import advise
@@ -57,8 +57,8 @@ class PassIterator(itertools.chain[Any]):
     def over(cls, loader: Sized, begin: Callable[[int], Batches], goes_on: bool) -> "PassIterator":
         """`begin` is told how many bad batches to pass over."""
         attempts = _attempts(begin, goes_on)
-        iterator = cls.from_iterable(attempts)
-        iterator._loader, iterator._attempts = loader, attempts
+        iterator = cast(PassIterator, cls.from_iterable(attempts))
+        vars(iterator).update(_loader=loader, _attempts=attempts)
         return iterator
 
     def __len__(self) -> int:

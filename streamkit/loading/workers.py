@@ -120,8 +120,8 @@ class Worker:
             self._owes_a_reply = True
             self._await_reply()
             arrived = time.perf_counter()
-            reply = _receive(self._pipe)
             self._owes_a_reply = False
+            reply: _Reply = codec.decode(_receive(self._pipe))
         except (EOFError, OSError):
             stopping.check()
             raise self._death(request) from None
@@ -130,7 +130,10 @@ class Worker:
         for warning in reply.warnings:
             warnings.warn_explicit(*warning, registry=_shown)
         if isinstance(reply.result, BaseException):
-            raise reply.result from WorkerTraceback(f"\n{reply.trace}")
+            try:
+                raise reply.result from WorkerTraceback(f"\n{reply.trace}")
+            finally:
+                del reply  # or the traceback would hold itself, and its frames, in a cycle
         assert isinstance(reply.result, MadeBatch)
         if isinstance(batch := reply.result.batch, PixelBatch):
             self._last_posted = batch.pixels  # so that the mailbox stays mapped
@@ -276,9 +279,9 @@ def _send(pipe: Connection, parts: list[memoryview]) -> None:
             pipe.send_bytes(part[start : start + _PIECE])
 
 
-def _receive(pipe: Connection) -> _Reply:
+def _receive(pipe: Connection) -> list[memoryview]:
     parts = [np.empty(length, np.uint8).data for length in pipe.recv()]
     for part in parts:
         for start in range(0, len(part), _PIECE):
             pipe.recv_bytes_into(part, start)
-    return codec.decode(parts)
+    return parts

@@ -7,7 +7,6 @@ up, and the bound is the budget and that one decode.
 
 import contextlib
 import contextvars
-import itertools
 import threading
 from collections.abc import Iterator
 
@@ -23,7 +22,7 @@ from streamkit.util import stopping
 WORTH_REPORTING = 1 << 20
 _WORTH_TRIMMING = 32 << 20
 _PAUSE = 0.003
-_NEXT_STEP, _LARGEST_DECODE, _IS_TIGHT, _CLOSED, _HEADER = range(5)
+_NEXT_STEP, _LARGEST_DECODE, _IS_TIGHT, _IS_OPEN, _HEADER = range(5)
 _KEPT, _DECODING = range(2)
 
 
@@ -38,7 +37,9 @@ class Meter:
         self._row = row
         self._shape = (batches, 2, threads)
         self._files = ledger().file, SharedFile.carve(_HEADER + 2 * batches * threads)
+        self.threads = threads
         self._header[_NEXT_STEP] = first
+        self._header[_IS_OPEN] = True  # so that it reads as closed once it has been freed
 
     @property
     def largest_decode(self) -> int:
@@ -50,13 +51,14 @@ class Meter:
 
     def close(self) -> None:
         """Have the workers that are waiting for room give up."""
-        self._header[_CLOSED] = 1
+        self._header[_IS_OPEN] = False
 
     def account(self, step: int) -> np.ndarray:
         """What each thread of one batch has kept, and what it is decoding."""
         return self._table[step % len(self._table)]
 
     def wait_for_room(self, step: int, thread: int, decoding: int) -> None:
+        self._require_open()
         own = self.account(step)[_DECODING]
         self._header[_LARGEST_DECODE] = max(decoding, self.largest_decode)
         if not decoding and own[thread] >= _WORTH_TRIMMING and self._header[_IS_TIGHT]:
@@ -67,9 +69,12 @@ class Meter:
             if (is_alone and step == self._header[_NEXT_STEP]) or self._has_room():
                 return
             own[thread], self._header[_IS_TIGHT] = 0, True
-            if self._header[_CLOSED]:
-                raise stopping.Stopped
             stopping.sleep(_PAUSE)
+            self._require_open()
+
+    def _require_open(self) -> None:
+        if not self._header[_IS_OPEN]:
+            raise stopping.Stopped
 
     def _has_room(self) -> bool:
         book = Ledger(self._files[0])
@@ -94,7 +99,7 @@ class Tab:
     def __init__(self, meter: Meter, step: int) -> None:
         self._meter = meter
         self._step = step
-        self._numbers = itertools.count()
+        self._free = list(range(meter.threads))
         self._threads: dict[int, int] = {}
         self._unreported = 0
         self._has_decoded = False
@@ -123,12 +128,13 @@ class Tab:
 
     def leave(self) -> None:
         """This thread decodes no more for the batch, whether or not it has failed."""
-        if self._has_decoded:
-            self._meter.account(self._step)[_DECODING, self._thread()] = 0
+        if (thread := self._threads.pop(threading.get_ident(), None)) is not None:
+            self._meter.account(self._step)[_DECODING, thread] = 0
+            self._free.append(thread)
 
     def _thread(self) -> int:
         if (me := threading.get_ident()) not in self._threads:
-            self._threads[me] = next(self._numbers)
+            self._threads[me] = self._free.pop()
         return self._threads[me]
 
 
@@ -142,6 +148,16 @@ def charged_to(tab: Tab | None) -> Iterator[None]:
         yield
     finally:
         _tab.reset(token)
+
+
+@contextlib.contextmanager
+def decoding() -> Iterator[None]:
+    """Around a thread's part of a batch, so that none waits for one that has ended."""
+    try:
+        yield
+    finally:
+        if (tab := _tab.get()) is not None:
+            tab.leave()
 
 
 def current_tab() -> Tab | None:

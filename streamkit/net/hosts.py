@@ -20,6 +20,7 @@ class Host:
 
     advice = "Check the URL in a browser. If it needs a login, give sk.download headers=."
     shown: str | None = None
+    commit: str | None = None
     longer_name: str | None = None  # for when another download has taken its name
     find_credentials: Callable[[bool], str | None] | None = None
 
@@ -183,7 +184,8 @@ class HuggingFace(Host):
         if not match:
             raise Refused(
                 "it names a Hugging Face repository or folder, not a file. Open the file under "
-                '"Files" and pass that URL, or write hf://datasets/OWNER/NAME/PATH.'
+                '"Files" and pass that URL, or write hf://datasets/OWNER/NAME/PATH. A whole '
+                "dataset is for sk.download, sk.ImageDataset or sk.StreamDataset."
             )
         self._base, self._path = f"{site}/{repository}/resolve", match[2]
         super().__init__(self._at(quote(unquote(match[1]), safe="")))
@@ -199,8 +201,9 @@ class HuggingFace(Host):
         if urlsplit(url).netloc != urlsplit(self.url).netloc:
             return None
         # Stay on this commit, so that a push before the signed URL expires cannot mix two files.
-        if re.fullmatch(r"[0-9a-f]{40}", commit := reply.headers.get("X-Repo-Commit", "")):
-            self.url = self._at(commit) if reply.status < 400 else self.url
+        commit = reply.headers.get("X-Repo-Commit", "")
+        if re.fullmatch(r"[0-9a-f]{40}", commit) and reply.status < 400:
+            self.commit, self.url = commit, self._at(commit)
         match = re.fullmatch(r'"?([0-9a-f]{64})"?', reply.headers.get("X-Linked-Etag", ""))
         return f"sha256:{match[1]}" if match else None
 
@@ -256,6 +259,10 @@ class Kaggle(Host):
         return zipped if self._single and zipped in (sent, name_in_url(url)) else self.name
 
 
+def hub_endpoint() -> str:
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or "https://huggingface.co"
+
+
 def _kaggle_version(query: str) -> str:
     given = dict(parse_qsl(query))
     version = given.get("datasetVersionNumber") or given.get("dataset_version_number", "")
@@ -274,7 +281,7 @@ def host_for(parts: SplitResult) -> Host:
         match = re.fullmatch(pattern, parts.netloc + path)
         repository, revision, file = match.groups("") if match else ("", "", "")
         revision = "refs/convert/parquet" if revision == "~parquet" else revision or "main"
-        endpoint = os.environ.get("HF_ENDPOINT", "").rstrip("/") or "https://huggingface.co"
+        endpoint = hub_endpoint()
         if repository.startswith("buckets/"):
             return HuggingFace(endpoint, repository, quote(unquote(file[1:])))
         return HuggingFace(endpoint, repository, revision + quote(unquote(file)))
@@ -307,4 +314,6 @@ def host_for(parts: SplitResult) -> Host:
         service: type[Host] = Kaggle if site == "kaggle.com" else HuggingFace
         host.advice = service.advice
         host.find_credentials = service.find_credentials if parts.scheme == "https" else None
+    if host.url.startswith(f"{hub_endpoint()}/api/"):
+        host.advice, host.find_credentials = HuggingFace.advice, HuggingFace.find_credentials
     return host

@@ -109,6 +109,11 @@ class Link:
         """What stands for the content on every server that may answer, if the host has said."""
         return self.checksum if (self.checksum or "").startswith("sha256:") else None
 
+    @property
+    def commit(self) -> str | None:
+        """Of the repository that the file is in, once the host has answered."""
+        return self._host.commit
+
     def close(self) -> None:
         """The next request looks for credentials again, but does not prompt for a secret twice."""
         self._found = {ask: found for ask, found in self._found.items() if ask and found}
@@ -253,6 +258,8 @@ class Link:
         said = self._quote(reply.headers.get("X-Error-Message") or text, visited)
         status = reply.status
         message = f"the host answered HTTP {status}{said}"
+        if reply.headers.get("X-Error-Code") == "GatedRepo":
+            message += " (the repository is gated)"
         if status == 500 and urlsplit(visited[-1]).netloc.startswith("drive."):
             message += " (for a Doc, Sheet or Slides file, paste its docs.google.com link)"
         if status == 429:

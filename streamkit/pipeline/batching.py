@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from streamkit.decode.pixels import Pixels
-from streamkit.memory.making import current_tab
+from streamkit.memory.making import current_tab, decoding
 from streamkit.pipeline.cached_stage import CachedStage
 from streamkit.pipeline.in_place import CachedImages
 from streamkit.pipeline.labels import Labels, relabels
@@ -146,7 +146,7 @@ class BatchRun:
     def _planes_again(self, positions: slice) -> np.ndarray:
         """Part of a batch that was released from the cache while it was being read."""
         planes = []
-        with self._generators() as (loading, _):
+        with decoding(), self._generators() as (loading, _):
             part = range(len(self._rows))[positions]
             for sample in self._each(part, loading):
                 if isinstance(sample, Exception):
@@ -157,7 +157,7 @@ class BatchRun:
         return np.array(planes, order="C")
 
     def _middles(self, part: range) -> dict[int, Sample]:
-        with self._generators() as (loading, draws):
+        with decoding(), self._generators() as (loading, draws):
             # Known steps can simply be run again if a release spoils what they read.
             is_repeatable = not (self._plan.user_steps or self._relabels)
             images = self._in_place(self._rows[part]) if is_repeatable else None
@@ -269,19 +269,15 @@ class BatchRun:
     def _recalled(self, part: range, loading: Draws) -> Iterator[tuple[int, Sample]]:
         """The head's result for each position that is not skipped."""
         tab = current_tab()
-        try:
-            for position, sample in zip(part, self._each(part, loading), strict=True):
-                if isinstance(sample, Exception):
-                    self._fail(position, sample)
-                    continue
-                yield position, sample
-                if self._early is None:
-                    free_what_was_cropped(sample)
-                if tab is not None:
-                    tab.keep(size_of(sample.value))
-        finally:
+        for position, sample in zip(part, self._each(part, loading), strict=True):
+            if isinstance(sample, Exception):
+                self._fail(position, sample)
+                continue
+            yield position, sample
+            if self._early is None:
+                free_what_was_cropped(sample)
             if tab is not None:
-                tab.leave()
+                tab.keep(size_of(sample.value))
 
     def _each(self, part: range, loading: Draws) -> Iterator[Sample | Exception]:
         rows, origin = self._rows[part], self._stage.origin

@@ -55,7 +55,7 @@ class Origin:
         self.roles: Roles = {(name,): role for name, role in records.roles.items()}
         self.prepare = Plan(prepare, PlanOptions(caches_head=False))
         self.user_code = [*records.user_code, *["prepare"] * (prepare is not None)]
-        self.lasting = policy.key is not None or not self.user_code
+        self.lasting = policy.key is not None or (records.is_lasting and not self.user_code)
         self.identity = os.urandom(16).hex()
         if policy.enabled and self.lasting:
             self.identity = f"{records.identity()} {policy.key!r} {prepare is None}"

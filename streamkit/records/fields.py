@@ -13,12 +13,14 @@ _ROLES = [role.value for role in Role if role is not Role.UNKNOWN]
 
 @dataclass(frozen=True)
 class Field:
-    """One file of each sample of a `StreamDataset`.
+    """One file, or one column, of each sample of a `StreamDataset`.
 
     Args:
         pattern: A path with ``{key}`` in it. ``*`` and ``?`` match within one folder, ``**/``
-            matches any folders, and a final ``.*`` any one extension.
+            matches any folders, and a final ``.*`` any one extension. For a source with columns,
+            it is the name of one.
         decode: A decoder's name, or a function of the file's bytes. Default: by extension.
+            With ``"dicom"``, all the files that ``*`` matches for one key are a volume.
         source: Where this field's files are, if not in the dataset's source.
         optional: Give None where the file is missing, and keep the sample.
         mapping: For masks: new numbers for stored ones, ``{255: 1}``, or for every colour.
@@ -46,11 +48,8 @@ class Field:
     role: str | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.pattern, str) or "{key}" not in self.pattern:
-            raise ValueError(
-                f"The pattern {self.pattern!r} has no {{key}}. Write it like 'images/{{key}}.jpg', "
-                "and not as an f-string."
-            )
+        if not isinstance(self.pattern, str):
+            raise ValueError(f"A field takes a pattern or a column's name, not {self.pattern!r}.")
         if not (self.decode is None or callable(self.decode) or self.decode in DECODERS):
             raise ValueError(
                 f"decode={self.decode!r} is not known. Give a function of the bytes, or one of: "

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from streamkit.decode import dicom
 from streamkit.decode.image import EXTENSIONS
 from streamkit.errors import LabelError
 from streamkit.records import layout
@@ -18,6 +19,7 @@ from streamkit.tables import joining
 from streamkit.tables.catalog import Catalog, Classes, encode
 from streamkit.tables.finding import TableSource
 from streamkit.tables.joining import TargetColumns
+from streamkit.util.names import Names
 
 GivenLabels: TypeAlias = (
     "TableSource | Callable[[str], object] | Sequence[object] | np.ndarray | None"
@@ -31,7 +33,7 @@ def listed_images(source: Any) -> tuple[FileSet, np.ndarray] | None:
     if not all(isinstance(one, str | os.PathLike) for one in source):
         return None
     paths = [os.path.abspath(os.path.expanduser(one)) for one in source]
-    if not all(path.lower().endswith(EXTENSIONS) for path in paths):
+    if not all(path.lower().endswith(EXTENSIONS + dicom.EXTENSIONS) for path in paths):
         return None
     root = os.path.commonpath([os.path.dirname(path) for path in paths])
     names = [os.path.relpath(path, root).replace(os.sep, "/") for path in paths]
@@ -55,9 +57,7 @@ def label_images(
 ) -> tuple[np.ndarray, Catalog]:
     """The images' positions in `files`, and their catalog. `listed` are the user's choice."""
     by_folder = isinstance(labels, str) and labels == "auto"
-    are_values = _is_a_series_of_values(labels) and not _is_indexed_by_ids(labels)
-    has_table = not (by_folder or labels is None or callable(labels) or are_values)
-    if not has_table and (key is not None or target is not None):
+    if not is_a_table(labels) and (key is not None or target is not None):
         raise LabelError("key= and target= name columns of a table. Pass it as labels=.")
     if by_folder and listed is None:
         return layout.by_folder(files, classes)
@@ -66,20 +66,8 @@ def label_images(
     keys = files.names.take(members)
     if by_folder:
         return members, _by_their_folders(files, members, Catalog.unlabelled(keys), classes)
-    if labels is None:
-        return members, Catalog.unlabelled(keys, classes)
-    if callable(labels):
-        values = [labels(name) for name in keys]
-        return members, Catalog(keys, *encode(values, keys, classes, "The labels= function"))
-    if are_values:
-        if len(labels) != len(keys):
-            raise LabelError(
-                f"labels= has {len(labels):,} values for {len(keys):,} images. Give one for each, "
-                "in the order of their names, or a dict by name."
-            )
-        values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
-        return members, Catalog(keys, *encode(values, keys, classes, "labels="))
-
+    if not is_a_table(labels):
+        return members, as_given(keys, labels, classes)
     picked, catalog, doubt = joining.join(
         labels, files, keys, key=key, target=target, classes=classes, drop=drop, encoding=encoding
     )
@@ -92,6 +80,28 @@ def label_images(
     if doubt:
         warnings.warn(f"{doubt} The labels are now those of the class folders.", stacklevel=3)
     return picked, catalog
+
+
+def is_a_table(labels: object) -> bool:
+    is_auto = isinstance(labels, str) and labels == "auto"
+    are_values = _is_a_series_of_values(labels) and not _is_indexed_by_ids(labels)
+    return not (is_auto or labels is None or callable(labels) or are_values)
+
+
+def as_given(keys: Names, labels: Any, classes: Classes | None) -> Catalog:
+    """Labels from None, a function of the key, or a value for each key."""
+    if labels is None:
+        return Catalog.unlabelled(keys, classes)
+    if callable(labels):
+        values = [labels(name) for name in keys]
+        return Catalog(keys, *encode(values, keys, classes, "The labels= function"))
+    if len(labels) != len(keys):
+        raise LabelError(
+            f"labels= has {len(labels):,} values for {len(keys):,} images. Give one for each, "
+            "in the order of their names, or a dict by name."
+        )
+    values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    return Catalog(keys, *encode(values, keys, classes, "labels="))
 
 
 def _by_their_folders(

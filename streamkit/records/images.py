@@ -1,11 +1,9 @@
 """One image file for each sample."""
 
 import contextlib
-import numbers
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import torch
 
 from streamkit.decode import image
 from streamkit.decode.decoders import DECODERS
@@ -29,19 +27,13 @@ class ImageRecords(Records[bytes]):
     def __init__(
         self, files: FileSet, members: np.ndarray, catalog: Catalog, options: ImageOptions
     ) -> None:
-        size = options.size
-        if size is not None and not (isinstance(size, numbers.Integral) and size > 0):
-            raise ValueError(
-                f"size= takes one positive integer, not {size!r}. For another shape, put Resize "
-                "in the transform."
-            )
         self.name = files.location
         self.file_columns = {"image": FileColumn(files, members, DECODERS["image"])}
         self._files = files
         self._members = members
         self._catalog = catalog
-        self._options = options._replace(size=size and int(size))
-        self.loads_together = bool(size)
+        self._options = options = options.checked()
+        self.loads_together = bool(options.size)
         self._patience = 4  # falls to 0 if decoding files together keeps failing
 
     @property
@@ -52,14 +44,7 @@ class ImageRecords(Records[bytes]):
         return self._files.read_at(self._members.item(row))
 
     def decode(self, row: int, raw: bytes, spare: SpareResolution | None) -> object:
-        name, options = self.describe(row), self._options
-        if options.keep_depth:
-            return torch.from_numpy(image.decode_deep(raw, name, options))
-        if options.size:
-            return Pixels.from_planes(image.decode_square(raw, name, options), "pil")
-        if spare is not None:
-            return image.decode_pixels(raw, name, options, spare)
-        return image.decode_image(raw, name, options)
+        return image.decode_for(raw, self.describe(row), self._options, spare)
 
     def load_together(self, rows: Sequence[int]) -> Mapping[int, object]:
         """Small JPEGs: each call that lets go of the GIL costs a tenth as much as decoding one."""

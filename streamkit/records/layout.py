@@ -6,23 +6,25 @@ import warnings
 
 import numpy as np
 
+from streamkit.decode import dicom
 from streamkit.decode.image import EXTENSIONS
 from streamkit.errors import LabelError, SourceError
 from streamkit.records import strays
 from streamkit.sources.fileset import FileSet
 from streamkit.tables.catalog import Catalog, Classes, class_list, number_classes
-from streamkit.tables.split_names import SPLITS, split_in
 from streamkit.util.names import Names
+from streamkit.util.split_names import SPLITS, split_in
 from streamkit.util.text import examples
+
+_MOSTLY = 10
 
 
 def find_images(source: FileSet) -> np.ndarray:
-    """The positions of the image files, leaving out hidden files and folders."""
-    wanted = (
-        name.lower().endswith(EXTENSIONS) and name[0] != "." and "/." not in name
-        for name in source.names
-    )
-    found = np.flatnonzero(np.fromiter(wanted, bool, len(source)))
+    """The positions of the image files. DICOM files are that where they far outnumber the rest."""
+    found = with_extension(source, EXTENSIONS)
+    if (1 + _MOSTLY) * len(found) < len(source):
+        slices = with_extension(source, dicom.EXTENSIONS)
+        found = slices if len(slices) > _MOSTLY * len(found) else found
     if not len(found):
         raise SourceError(
             f"{source.location} holds no images. It holds {examples(source.names) or 'nothing'}. "
@@ -30,6 +32,15 @@ def find_images(source: FileSet) -> np.ndarray:
             "with sk.StreamDataset."
         )
     return found
+
+
+def with_extension(source: FileSet, extensions: tuple[str, ...]) -> np.ndarray:
+    """The positions of such files, leaving out hidden files and folders."""
+    wanted = (
+        name.lower().endswith(extensions) and name[0] != "." and "/." not in name
+        for name in source.names
+    )
+    return np.flatnonzero(np.fromiter(wanted, bool, len(source)))
 
 
 def find_samples(source: FileSet) -> np.ndarray:

@@ -1,17 +1,17 @@
 """How long each sample is, found without decoding it."""
 
+import functools
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from streamkit.decode.decoders import DECODERS
 from streamkit.errors import LabelError, SampleError
-from streamkit.records.records import FileColumn, Records
+from streamkit.records.records import FileColumn, Measure, Records
+from streamkit.sources.fileset import FileSet
 from streamkit.sources.index import saved
-from streamkit.sources.index.builder import Index
 from streamkit.sources.storage import digest
 from streamkit.util import progress
-from streamkit.util.names import Names
 from streamkit.util.text import examples
 
 # The headers, a field or column, a function of the key, or the lengths themselves.
@@ -28,10 +28,18 @@ _AHEAD = 64
 def lengths_of(records: Records, rows: np.ndarray, by: LengthsBy, on_fault: OnFault) -> np.ndarray:
     """One length for each of `rows`. See `BaseDataset.lengths`."""
     fields, catalog = _measurable(records), records.catalog
+    measures = records.measurable()
+    if measures and (by is None or (isinstance(by, str) and by in measures)):
+        field = by or next(iter(measures))
+        return _from_headers(
+            records, field, measures[field], np.arange(len(records)), rows, on_fault
+        )
     if by is None and not fields:
         raise LabelError(f"No header in {records.name} gives a sample's length. {WAYS}")
     if by is None or (isinstance(by, str) and by in fields):
-        return _from_headers(fields[by or next(iter(fields))], rows, on_fault)
+        column = fields[field := by or next(iter(fields))]
+        measure = functools.partial(_length, column)
+        return _from_headers(records, field, measure, column.members, rows, on_fault)
     if isinstance(by, str) and by == "bytes" and by not in catalog.columns:
         return _file_sizes(records, rows)
     keys = catalog.keys.take(rows)
@@ -85,39 +93,48 @@ def _file_sizes(records: Records, rows: np.ndarray) -> np.ndarray:
     return total
 
 
-def _from_headers(column: FileColumn, rows: np.ndarray, on_fault: OnFault) -> np.ndarray:
-    files, members, decoder = column
-    assert decoder is not None
+def _from_headers(
+    records: Records,
+    field: str,
+    measure: Measure,
+    members: np.ndarray,
+    rows: np.ndarray,
+    on_fault: OnFault,
+) -> np.ndarray:
+    """`members` has what to `measure` for each row of the records, or -1."""
     # Folds share one measurement of the whole, which a small trial subset need not wait for.
     wanted = np.unique(members[rows] if 20 * len(rows) < len(members) else members)
+    column = records.file_columns.get(field)
 
-    def build() -> Index:
-        nameless = np.zeros(len(wanted), np.uint8)
-        values = _measure(column, wanted).view(np.uint64)
-        return Index(Names(b"", nameless, nameless), {"value": values}, [])
+    def build() -> saved.Arrays:
+        return {"lengths": _measure(measure, wanted, column and column.files)}
 
-    address = f"lengths {decoder.name} {files.location} {digest(wanted.tobytes())}"
-    measured = saved.load_or_build(address, files.identity, build).columns["value"]
-    lengths = measured.view(np.float64)[np.searchsorted(wanted, members[rows])]
+    if column is not None and column.decoder is not None:
+        address, identity = f"{column.decoder.name} {column.files.location}", column.files.identity
+    else:
+        address, identity = f"{field} {records.name}", records.identity()
+    address = f"lengths {address} {digest(wanted.tobytes())}"
+    measured = saved.arrays_or_build(address, identity, build)["lengths"]
+    lengths = measured[np.searchsorted(wanted, members[rows])]
     for position in np.flatnonzero(np.isnan(lengths)).tolist():
         try:  # again, for the error
-            lengths[position] = _length(column, int(members[rows[position]]))
+            lengths[position] = measure(int(members[rows[position]]))
         except SampleError as error:
             on_fault(int(rows[position]), error)
             lengths[position] = 0
     return lengths
 
 
-def _measure(column: FileColumn, members: np.ndarray) -> np.ndarray:
+def _measure(measure: Measure, members: np.ndarray, files: FileSet | None) -> np.ndarray:
     """NaN stands for a bad file."""
-    files, lengths = column.files, np.zeros(len(members))
+    lengths = np.zeros(len(members))
     with progress.bar("Reading headers", len(members), "files") as bar:
         for position, member in enumerate(members.tolist()):
-            if files.is_remote and position % _AHEAD == 0:
+            if files is not None and files.is_remote and position % _AHEAD == 0:
                 coming = members[position : position + _AHEAD]
                 files.ahead(coming[(coming >= 0) & (files.sizes[coming] < 1 << 20)], now=True)
             try:
-                lengths[position] = _length(column, member) if member >= 0 else 0
+                lengths[position] = measure(member) if member >= 0 else 0
             except SampleError:
                 lengths[position] = np.nan
             bar.update()

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,21 @@ _WILDCARDS = {
 }
 
 
+class Series(NamedTuple):
+    """The files of a field that has several for each key, each beside the first of its key."""
+
+    firsts: np.ndarray
+    members: np.ndarray
+
+    @classmethod
+    def among(cls, keys: Mapping[int, str], first_of: Mapping[str, int]) -> "Series":
+        pairs = np.array(sorted((first_of[key], member) for member, key in keys.items()), np.int64)
+        return cls(*pairs.reshape(-1, 2).T.copy())
+
+    def of(self, first: int) -> np.ndarray:
+        return self.members[slice(*self.firsts.searchsorted([first, first + 1]))]
+
+
 @dataclass
 class Matched:
     """The samples that were found. For each field, `members` are positions in its `files`, or -1.
@@ -41,6 +57,7 @@ class Matched:
     catalog: Catalog
     labelled: bool = False
     groups: tuple[Catalog, np.ndarray] | None = None
+    series: Mapping[str, Series] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def find(cls, main: FileSet, fields: Mapping[str, Field], classes: Classes | None) -> "Matched":
@@ -48,13 +65,13 @@ class Matched:
             name: main if field.source is None else open_files(field.source)
             for name, field in fields.items()
         }
-        found = _match_fields(fields, files)
+        found, series = _match_fields(fields, files)
         keys = _complete_keys(fields, found, main.location)
         members = {
             name: np.fromiter((by_key.get(key, -1) for key in keys), np.int64, len(keys))
             for name, by_key in found.items()
         }
-        return cls(files, members, Catalog.unlabelled(Names.of(keys), classes))
+        return cls(files, members, Catalog.unlabelled(Names.of(keys), classes), series=series)
 
     def join(
         self,
@@ -149,10 +166,10 @@ def _complete_keys(
 
 def _match_fields(
     fields: Mapping[str, Field], sources: Mapping[str, FileSet]
-) -> dict[str, dict[str, int]]:
-    """For each field, the position in its source of each key's file."""
+) -> tuple[dict[str, dict[str, int]], dict[str, Series]]:
+    """For each field, the position in its source of each key's file, or first file."""
     keys = {name: _keys(name, field, sources[name]) for name, field in fields.items()}
-    found = {}
+    found, series = {}, {}
     for name, matched in keys.items():
         siblings = [keys[other] for other in keys if sources[other] is sources[name]]
         # "7_mask.png" matches both "{key}.png" and "{key}_mask.png". The tighter pattern has it.
@@ -164,19 +181,34 @@ def _match_fields(
         folders = [key[: key.rfind("/") + 1] for sibling in siblings for key in sibling.values()]
         wrapper = os.path.commonprefix(folders).rfind("/") + 1
         found[name] = by_key = dict[str, int]()
+        is_series = _is_series(fields[name])
         for member, key in own.items():
-            if (other := by_key.setdefault(key[wrapper:], member)) != member:
+            if (other := by_key.setdefault(key[wrapper:], member)) != member and not is_series:
                 names = sources[name].names
                 raise LabelError(
                     f"In {sources[name].location}, both {names[other]!r} and {names[member]!r} "
                     f"match the field {name!r} with the key {key[wrapper:]!r}. "
                     f"Make the pattern {fields[name].pattern!r} more exact."
                 )
-    return found
+        if is_series:
+            series[name] = Series.among({at: key[wrapper:] for at, key in own.items()}, by_key)
+    return found, series
+
+
+def _is_series(field: Field) -> bool:
+    is_dicom = field.decode == "dicom" or (
+        not field.decode and field.pattern.lower().endswith(".dcm")
+    )
+    return is_dicom and "*" in _TOKENS.split(field.pattern)[1::2]
 
 
 def _keys(name: str, field: Field, source: FileSet) -> dict[int, str]:
     """The key of each file that matches, from the root or else below any wrapper folders."""
+    if "{key}" not in field.pattern:
+        raise ValueError(
+            f"The pattern {field.pattern!r} has no {{key}}, and {source.location} has no columns. "
+            "Write it like 'images/{key}.jpg', and not as an f-string."
+        )
     pattern = field.pattern.replace("\\", "/").removeprefix("./")
     for attempt in (pattern, f"**/{pattern}"):
         match = _compile(attempt).fullmatch

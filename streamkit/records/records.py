@@ -1,10 +1,10 @@
 """What a pipeline needs from any collection of samples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import cached_property
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from streamkit.util import stopping, stopwatch
 from streamkit.util.names import Names
 
 Raw = TypeVar("Raw")
+# From a row to a length.
+Measure = Callable[[int], float]
 
 
 class FileColumn(NamedTuple):
@@ -45,16 +47,20 @@ class Records(ABC, Generic[Raw]):
         lone_images: Whether each sample is one image and nothing else.
         computes: False if samples are only looked up, so that they cannot be random.
         owns_values: False if samples may be the user's own objects, which must not be overwritten.
+        is_lasting: False if `identity` means nothing to another process.
+        collate: What makes a batch of its samples, if they cannot be stacked.
         loads_together: Whether `load_together` is worth asking.
     """
 
     name: str
-    roles: Mapping[str, Role] = {}
+    roles: Mapping[Any, Role] = {}  # by key, or by position in a tuple
     file_columns: Mapping[str, FileColumn] = {}
     user_code: Sequence[str] = ()
     lone_images = False
     computes = True
     owns_values = True
+    is_lasting = True
+    collate: Callable[[list[Any]], object] | None = None
     loads_together = False
 
     @property
@@ -101,6 +107,10 @@ class Records(ABC, Generic[Raw]):
         if not self.catalog.columns:
             raise LabelError(f"{self.name} has no table, so no column {name!r}. Pass an array.")
         return find_column(self.catalog.columns, name, self.name)
+
+    def measurable(self) -> Mapping[str, Measure]:
+        """The fields that are no files, and whose length is known without decoding them."""
+        return {}
 
     def describe(self, row: int) -> str:
         return f"sample {self.catalog.keys[row]!r} of {self.name}"

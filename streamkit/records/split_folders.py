@@ -4,7 +4,7 @@ import posixpath
 
 from streamkit.errors import SourceError
 from streamkit.sources.fileset import FileSet
-from streamkit.tables.split_names import SPLITS, split_in
+from streamkit.util.split_names import SPLITS, split_in
 from streamkit.util.text import examples
 
 

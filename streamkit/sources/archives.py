@@ -37,6 +37,11 @@ def open_archive(storage: Storage, encoding: str | None, depth: int = 1) -> Arch
         raise SourceError(
             f"{storage.location} is one sample, not an archive. Open the folder that holds it."
         )
+    return open_as_archive(storage, encoding, depth)
+
+
+def open_as_archive(storage: Storage, encoding: str | None, depth: int = 1) -> ArchiveReader:
+    """Whatever its name."""
     limits.check_depth(storage.location, depth)
     identity = digest(storage.identity(), encoding)
     address, head = storage.address, storage.read(0, RECORD)
@@ -107,5 +112,6 @@ def _require_zip(storage: Storage, head: bytes) -> None:
         )
     raise SourceError(
         f"{location} is not a zip or tar archive (it starts with {head[:16]!r}). "
-        "Give an archive, or the folder that holds your files."
+        "Give an archive, or the folder that holds your files. Parquet, Arrow, HDF5 and NumPy "
+        "files need their usual extension, and go to sk.ImageDataset or sk.StreamDataset."
     )

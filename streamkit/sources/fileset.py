@@ -15,7 +15,7 @@ from streamkit.memory.making import WORTH_REPORTING, expect
 from streamkit.sources import limits
 from streamkit.sources.index.ordering import find, span, spelling
 from streamkit.sources.reader import Reader, join
-from streamkit.sources.storage import digest
+from streamkit.sources.storage import Storage, digest
 from streamkit.util.names import Names, encode
 
 # Looks in one folder or archive: gives the bytes and description of a file in it, or None.
@@ -78,6 +78,10 @@ class FileSet:
         if size > WORTH_REPORTING:
             expect(2 * size, self.describe(i))  # the bytes, and what they are decoded to
         return self.reader.read(self._rows[i])
+
+    def storage_at(self, i: int) -> Storage:
+        """One file, for reading parts of it. A compressed member is first unpacked to scratch."""
+        return self.reader.member(self._rows[i])
 
     @property
     def is_remote(self) -> bool:

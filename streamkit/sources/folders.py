@@ -13,8 +13,9 @@ from streamkit.net.retry import Transient
 from streamkit.sources.index.builder import IndexBuilder, is_litter
 from streamkit.sources.index.links import left_out
 from streamkit.sources.reader import Reader, join
+from streamkit.sources.remote.blocks import stored
 from streamkit.sources.remote.files import persist
-from streamkit.sources.storage import LocalFile, Window, digest, failed, fault_of
+from streamkit.sources.storage import LocalFile, Storage, Window, digest, failed, fault_of
 from streamkit.util import files, progress
 from streamkit.util.names import encode
 
@@ -57,11 +58,17 @@ class FolderReader(Reader):
             raise failed(self.describe(row), error) from error
 
     def open(self, row: int) -> BinaryIO:
+        file = self._file(row)
+        return io.BufferedReader(_WholeFile(file, 0, file.size, file.location))
+
+    def member(self, row: int) -> Storage:
+        return stored(self._file(row))
+
+    def _file(self, row: int) -> LocalFile:
         try:
-            file = LocalFile(self._path(row), self.describe(row))
+            return LocalFile(self._path(row), self.describe(row))
         except OSError as error:
             raise failed(self.describe(row), error) from error
-        return io.BufferedReader(_WholeFile(file, 0, file.size, file.location))
 
     def edits(self, row: int) -> int:
         if not self.may_be_edited:

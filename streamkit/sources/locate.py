@@ -8,6 +8,7 @@ import re
 import stat
 import warnings
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -21,10 +22,9 @@ from streamkit.sources.folders import FolderReader
 from streamkit.sources.merged import MergedReader
 from streamkit.sources.nested import descend, inside, within
 from streamkit.sources.reader import Reader
-from streamkit.sources.remote.blocks import BlockCache
-from streamkit.sources.remote.files import BucketFile, HttpFile, MountedFile
-from streamkit.sources.storage import LocalFile, failed
-from streamkit.util import files
+from streamkit.sources.remote.blocks import BlockCache, stored
+from streamkit.sources.remote.files import BucketFile, HttpFile
+from streamkit.sources.storage import LocalFile, Storage, failed
 
 
 @runtime_checkable
@@ -77,6 +77,41 @@ def open_files(location: Location, encoding: str | None = None) -> FileSet:
 def read_file(location: str | os.PathLike[str]) -> bytes:
     """The bytes of one file, whose path or URL may go through archives."""
     return _read(os.fsdecode(location), None)
+
+
+def open_loose(location: str | os.PathLike[str]) -> list[Storage]:
+    """The files, not archives, that a path, URL or pattern stands for. It may go into archives."""
+    found = []
+    for text in patterns.expand(os.fsdecode(location)):
+        with _explained(text):
+            try:
+                for storage in _loose(text):
+                    storage.close()  # there may be more files than descriptors
+                    found.append(storage)
+            except _Absent as error:
+                raise SourceError(str(error)) from None
+    return found
+
+
+def _loose(text: str) -> Iterator[Storage]:
+    if os.path.isfile(path := os.path.expanduser(text)):
+        yield stored(LocalFile(os.path.realpath(path), text))
+    elif patterns.is_url(text) and not re.search(r"#|\.(zip|tar)/", text, re.IGNORECASE):
+        yield BlockCache(_kind_of_remote(text)(text))
+    else:
+        reader, inner = _reader(text, None)
+        whole, inner = descend(FileSet(reader), inner, None, [])[:2]
+        matches = [at for at, name in enumerate(whole.names) if fnmatchcase(name, inner)]
+        if (exact := whole.find(inner)) < 0 and not matches:
+            raise whole.missing("file", inner)
+        yield from map(whole.storage_at, matches if exact < 0 else [exact])
+
+
+def some_files_of(folder: str, names: Sequence[str]) -> FileSet:
+    """Those of `names` that a folder on disk has. The rest of it is not listed."""
+    path = Path(folder).expanduser().absolute()
+    above: list[Lookup] = [partial(_on_disk, str(one), None) for one in (path, *path.parents)]
+    return FileSet(FolderReader(str(path), folder, only=names), "", above)
 
 
 def _read(text: str, encoding: str | None) -> bytes:
@@ -146,11 +181,7 @@ def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:
             raise
         real, inner = os.path.realpath(path), "/".join(written.parts[len(outer.parts) :])
         if stat.S_ISREG(mode):
-            file = LocalFile(real, str(outer))
-            on_drive = files.mount_type(real) == "fuse.drive"
-            return open_archive(
-                BlockCache(MountedFile(file)) if on_drive else file, encoding
-            ), inner
+            return open_archive(stored(LocalFile(real, str(outer))), encoding), inner
         if inner:
             break
         if stat.S_ISDIR(mode):
@@ -166,11 +197,15 @@ def _reader(text: str, encoding: str | None) -> tuple[Reader, str]:
     raise _Absent(f"{text} {fault}{where}. Check the path, or download it first.")
 
 
-def _remote_reader(text: str, encoding: str | None) -> tuple[Reader, str]:
-    """Open a URL. The path into the archive follows its name, or a "#"."""
+def _kind_of_remote(url: str) -> type[HttpFile] | type[BucketFile]:
     from streamkit.net.link import can_download  # requests is slow to import
 
-    kind = HttpFile if can_download(text) else BucketFile
+    return HttpFile if can_download(url) else BucketFile
+
+
+def _remote_reader(text: str, encoding: str | None) -> tuple[Reader, str]:
+    """Open a URL. The path into the archive follows its name, or a "#"."""
+    kind = _kind_of_remote(text)
     url, _, inner = text.partition("#")
     if parts := re.fullmatch(
         r"([^?]*?://[^?]+?/[^?]*?\.(?:zip|tar))/([^?]*)(\?.*)?", url, re.IGNORECASE

@@ -12,7 +12,7 @@ from streamkit.sources.fileset import FileSet
 from streamkit.sources.index.builder import IndexBuilder
 from streamkit.sources.index.ordering import find
 from streamkit.sources.reader import Reader
-from streamkit.sources.storage import digest
+from streamkit.sources.storage import Storage, digest
 
 _MOST_OPEN = 128  # a process may hold only 1,024 descriptors, or 256 on macOS
 
@@ -36,6 +36,10 @@ class MergedReader(Reader):
 
     def open(self, row: int) -> BinaryIO:
         return self._use(self._whose(row)[0]).open(self.index.names[row])
+
+    def member(self, row: int) -> Storage:
+        part, at = self._whose(row)
+        return self._use(part).storage_at(at)
 
     def edits(self, row: int) -> int:
         part, at = self._whose(row)

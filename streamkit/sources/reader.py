@@ -26,6 +26,10 @@ class Reader(ABC):
     def open(self, row: int) -> BinaryIO: ...
 
     @abstractmethod
+    def member(self, row: int) -> Storage:
+        """A member's bytes, for reading parts of it."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
     def opens_whole(self, row: int) -> bool:
@@ -53,10 +57,6 @@ class ArchiveReader(Reader):
     @abstractmethod
     def _extent(self, row: int) -> tuple[int, int]:
         """The offset and count of the bytes that reading a member touches."""
-
-    @abstractmethod
-    def member(self, row: int) -> Storage:
-        """A member's bytes, for opening it as an archive in turn."""
 
     def _slice(self, row: int, storage: Storage, start: int, size: int) -> Slice:
         name = self.index.names[row]

@@ -7,7 +7,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, BinaryIO, Protocol
 
 from streamkit.errors import SampleError, SourceError, StorageError
 from streamkit.util import files
@@ -176,6 +176,19 @@ class Window(io.RawIOBase):
                 raise damaged_member(self._name, "its checksum does not match")
         self._position = end
         return data
+
+
+def as_file(storage: Storage) -> BinaryIO:
+    """For a library that reads from a file. Its position is its own."""
+    return io.BufferedReader(Window(storage, 0, storage.size, storage.location), 512)
+
+
+def read_exactly(storage: Storage, offset: int, count: int) -> bytes:
+    data = storage.read(offset, count)
+    storage.verify()
+    if len(data) < count:
+        raise damaged_archive(storage.location, "it ends before its data does")
+    return data
 
 
 def digest(*parts: object) -> str:

@@ -14,7 +14,14 @@ from streamkit.errors import SourceError, StorageError
 from streamkit.sources import limits
 from streamkit.sources.index import saved
 from streamkit.sources.slices import Slice
-from streamkit.sources.storage import LocalFile, Storage, Window, damaged_archive, digest
+from streamkit.sources.storage import (
+    LocalFile,
+    Storage,
+    Window,
+    damaged_archive,
+    digest,
+    read_exactly,
+)
 from streamkit.sources.tar import reader as tar_reader
 from streamkit.sources.tar.fields import BLOCK, RECORD, is_empty, is_header, shown
 from streamkit.util import files, interrupts, progress
@@ -26,7 +33,7 @@ if TYPE_CHECKING:
 _MODULES = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"\x5d\0\0": "lzma"}
 _PIECE = 1 << 20
 _RESERVE = 32 << 20  # left free, so that the notebook can still be saved
-_ADVICE = "Free some space, or choose another scratch folder with sk.configure(home=...)."
+ADVICE = "Free some space, or choose another scratch folder with sk.configure(home=...)."
 
 
 def compression(head: bytes) -> str | None:
@@ -44,12 +51,24 @@ def spooled(member: Storage, pieces: Iterator[bytes]) -> LocalFile:
 
     def write(out: BinaryIO) -> None:
         with progress.bar(f"Unpacking {member.location}", member.size) as bar:
-            _require_room(member.location, out, member.size)
+            require_room(member.location, out, member.size)
             for piece in pieces:
                 bar.update(out.write(piece))
 
     limits.check_size(member.location, member.size)
     return _once(member, "member", write)
+
+
+def on_local_disk(storage: Storage) -> LocalFile:
+    """For a library that maps a file: itself if it is on a local disk, and otherwise a copy."""
+    if isinstance(storage, LocalFile) and not files.is_network(storage.address):
+        return storage
+    starts = range(0, storage.size, _PIECE)
+    pieces = (read_exactly(storage, at, min(_PIECE, storage.size - at)) for at in starts)
+    copied = Slice(
+        storage, 0, storage.size, storage.location, f"{storage.address} copy", storage.identity()
+    )
+    return spooled(copied, pieces)
 
 
 def _once(storage: Storage, suffix: str, write: Callable[[BinaryIO], None]) -> LocalFile:
@@ -76,16 +95,16 @@ def _once(storage: Storage, suffix: str, write: Callable[[BinaryIO], None]) -> L
             return LocalFile(str(path.replace(folder / f"{version}.{size}.{suffix}")), location)
     except OSError as error:
         raise StorageError(
-            f"Could not unpack {location} into {folder}: {error.strerror or error}. {_ADVICE}"
+            f"Could not unpack {location} into {folder}: {error.strerror or error}. {ADVICE}"
         ) from error
 
 
-def _require_room(location: str, out: BinaryIO, more: int) -> None:
+def require_room(location: str, out: BinaryIO, more: int) -> None:
     folder, needed = Path(out.name).parent, more + _RESERVE
     if (free := shutil.disk_usage(folder).free) < needed:
         raise StorageError(
             f"Unpacking {location} needs at least {format_size(out.tell() + needed)} in "
-            f"{folder}, which has {format_size(out.tell() + free)} free. {_ADVICE}"
+            f"{folder}, which has {format_size(out.tell() + free)} free. {ADVICE}"
         )
 
 
@@ -111,7 +130,7 @@ class _Unpacking(Slice):
     def more(self) -> bytes:
         piece, used = next(self._pieces, (b"", self._used))
         # The true size is known only at the end, but it is hardly less than the packed one.
-        _require_room(self.location, self._out, len(piece) + self._outer.size - used)
+        require_room(self.location, self._out, len(piece) + self._outer.size - used)
         self._out.write(piece)
         self._bar.update(used - self._used)
         self._used = used

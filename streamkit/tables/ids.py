@@ -6,8 +6,8 @@ import numpy as np
 
 from streamkit.tables.name_index import ABSENT, NameIndex
 from streamkit.tables.paths import end_with, names_and_stems, split_path
-from streamkit.tables.split_names import split_in
 from streamkit.util.names import Names
+from streamkit.util.split_names import split_in
 
 AMBIGUOUS = -2
 # Of an id that must be looked up on its own.

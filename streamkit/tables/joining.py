@@ -107,12 +107,16 @@ def join(
     return Joined(picked, catalog, doubt)
 
 
+def header_of(table: TableSource, source: FileSet, encoding: str | None) -> list[str]:
+    return load(table, source, encoding)[0].header
+
+
 def find_column(columns: Mapping[str, T], name: str, where: str) -> T:
     """One column, whatever the case of its name or the spaces around it."""
-    return columns[_spelling(columns, name, where)]
+    return columns[spelling_of(columns, name, where)]
 
 
-def _spelling(columns: Mapping[str, object], name: str, where: str) -> str:
+def spelling_of(columns: Mapping[str, object], name: str, where: str) -> str:
     if (name := str(name)) in columns:
         return name
     alike = [real for real in columns if real.strip().casefold() == name.strip().casefold()]
@@ -229,7 +233,7 @@ def _choose(
             kind, *wanted = target.split(":", 1)
     elif isinstance(target, Iterable):
         kind, wanted = "list", list(target)
-    real = [_spelling(columns, name, where) for name in wanted]
+    real = [spelling_of(columns, name, where) for name in wanted]
     if not real or len(set(real)) < len(real):
         raise LabelError(f"target= must list columns of {where} once each, not {wanted}.")
     return kind, {name: columns[name] for name in real}

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,12 +31,14 @@ class PlanOptions:
             Other datasets draw as the transform is written, and a seed must keep its meaning.
         approximate: A lone crop may resize with other arithmetic.
         fast: Every step may, and images may be decoded or cached smaller.
+        on_objects: Each sample is an image and a dict with a row for each object in it.
     """
 
     caches_head: bool = True
     draws_by_batch: bool = False
     approximate: bool = False
     fast: bool = False
+    on_objects: bool = False
 
 
 class Plan:
@@ -56,6 +58,9 @@ class Plan:
         self.erasers = [step for step in self.tail if step.erases]
         # Frozen, so that editing a step cannot put other pixels under this plan's key.
         self.head = [step.frozen() for step in head]
+        if options.on_objects:
+            for step in (*self.head, *rest):
+                step.expect_objects()
         if options.fast:
             self._go_fast(options.caches_head)
         self.key = repr([options.fast, *(_signature(step) for step in self.head)])
@@ -125,7 +130,7 @@ class Plan:
     def random_parts(self) -> list[str]:
         return [name for step in self.steps for name in step.random_parts()]
 
-    def check_fields(self, roles: Mapping[str, Role]) -> None:
+    def check_fields(self, roles: Mapping[Hashable, Role]) -> None:
         """Refuse now what `admit` would refuse for every sample with these fields."""
         if self._takes != "image":
             return

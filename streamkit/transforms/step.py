@@ -1,5 +1,7 @@
 """What is known about one transform, and what an adapter for a library provides."""
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol
@@ -59,6 +61,7 @@ class Step:
     has_kernel = False
     wants_array = False
     fast = False
+    on_objects = False
     has_generators = False
     takes: Literal["image", "sample", "either"] = "sample"
     names: Mapping[str, Role] = {}
@@ -72,7 +75,20 @@ class Step:
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
         """Replace the sample's value with what the transform makes of it."""
-        sample.value = self.transform(restored(sample.value))
+        value = restored(sample.value)
+        if self.on_objects and isinstance(value, tuple | list) and self._takes_two:
+            sample.value = self.transform(*value)
+        else:
+            sample.value = self.transform(value)
+
+    @functools.cached_property
+    def _takes_two(self) -> bool:
+        function: Transform = getattr(self.transform, "forward", self.transform)
+        try:
+            inspect.signature(function).bind(None, None)
+        except (TypeError, ValueError):
+            return False
+        return True
 
     def receive(self, image: object, decoded_here: bool) -> object:
         """An image that was taken out of a sample, as this library's own loader would give it."""
@@ -90,6 +106,10 @@ class Step:
     def go_fast(self) -> None:
         """Allow other arithmetic, with the same random choices."""
         self.fast = True
+
+    def expect_objects(self) -> None:
+        """Each sample will be an image and a target, whose rows must stay one for each box."""
+        self.on_objects = True
 
     def spare_resolution(self, height: int, width: int) -> float:
         """If it starts by shrinking an image of this size, and smoothly, by how many times."""

@@ -8,6 +8,7 @@ taking a lock and the ``try`` that would free it. So code that holds locks, thre
 import _thread
 import contextlib
 import functools
+import math
 import signal
 import sys
 import threading
@@ -29,14 +30,17 @@ class _Shield:
     def __init__(self, inner: Handler) -> None:
         self.inner = inner
         self.is_open = False
+        self.has_ended = False
+        self.is_unwinding = False  # an `exposed` block, which an error has closed
         self.waiting: list[Callable[[], object]] = []
-        self._since = 0.0
+        self._since = math.inf
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if not self.waiting:
-            self._since = time.monotonic()
-        self.offer(functools.partial(self.inner, number, frame))
-        if self.waiting and time.monotonic() - self._since > _INSISTING:
+        # First, since what follows one that raises is dropped.
+        self.waiting.insert(0, functools.partial(self.inner, number, frame))
+        self._since = min(self._since, time.monotonic())
+        # A handler that the user's code has set meanwhile may call this one ever after.
+        if self.is_open or self.has_ended or time.monotonic() - self._since > _INSISTING:
             self.flush()
 
     def offer(self, action: Callable[[], object]) -> None:
@@ -45,11 +49,14 @@ class _Shield:
             self.flush()
 
     def flush(self) -> None:
-        was_open, self.is_open = self.is_open, False  # and closed it stays while an error unwinds
+        self.is_unwinding, self.is_open = self.is_open, False
         waiting, self.waiting = self.waiting, []
         for action in waiting:
             action()
-        self.is_open = was_open
+        self.reopen()
+
+    def reopen(self) -> None:
+        self.is_open, self.is_unwinding = self.is_open or self.is_unwinding, False
 
 
 _shield: _Shield | None = None
@@ -59,7 +66,7 @@ _shield: _Shield | None = None
 def shielded() -> Iterator[None]:
     """Hold back an interrupt until the block ends, or reaches `exposed` or `deliver`."""
     global _shield
-    if not in_main_thread():
+    if sys.is_finalizing() or not in_main_thread():
         yield
     elif (outer := _shield) is not None:
         was_open, outer.is_open = outer.is_open, False
@@ -80,6 +87,7 @@ def shielded() -> Iterator[None]:
             _shield = None
             if (replaced := signal.signal(signal.SIGINT, inner)) is not shield:
                 signal.signal(signal.SIGINT, replaced)  # the user's code has set its own
+            shield.has_ended = True
             shield.flush()
     else:
         yield
@@ -97,7 +105,7 @@ class exposed:
 
     def __exit__(self, *exception: object) -> None:
         if self._shield is not None:
-            self._shield.is_open = self._was_open
+            self._shield.is_open, self._shield.is_unwinding = self._was_open, False
 
 
 def deliver() -> None:
@@ -129,6 +137,8 @@ def _resend_swallowed_interrupts() -> None:
 
     def hook(unraisable: "sys.UnraisableHookArgs") -> None:
         if unraisable.exc_type is KeyboardInterrupt and in_main_thread():
+            if _shield is not None:
+                _shield.reopen()
             with contextlib.suppress(RuntimeError):  # no thread starts while Python exits
                 threading.Timer(_RESENDING, _interrupt_main_thread).start()
                 return

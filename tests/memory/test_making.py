@@ -93,3 +93,34 @@ def test_threads_that_race_get_one_ledger(monkeypatch):
         return got[0] is got[1] is ledger.ledger()
 
     assert in_a_child(race)
+
+
+@pytest.fixture
+def too_large(tmp_path):
+    """Eight images of which no two can be decoded at once. The second is too low to crop."""
+    sk.configure(memory="4MiB", disk=0)
+    sizes = [(1000, 1000), (9000, 100), *[(1000, 1000)] * 6]
+    members = {f"{i}.png": encoded(Image.new("RGB", size)) for i, size in enumerate(sizes)}
+    return write_zip(tmp_path / "a.zip", members)
+
+
+def test_no_thread_waits_for_one_that_has_failed(too_large):
+    data = sk.ImageDataset(too_large, T.Compose([T.RandomCrop(200), T.ToTensor()]), cache=False)
+
+    def load():
+        with pytest.raises(ValueError, match="larger than the image"):
+            list(sk.Loader(data, 8, num_workers=2))
+
+    in_a_child(load, 30)
+
+
+def test_workers_that_were_waiting_for_room_serve_the_next_pass(too_large):
+    data = sk.ImageDataset(too_large, lambda image: time.sleep(0.03) or image.width, cache=False)
+
+    def break_and_go_on():
+        loader = sk.Loader(data, 2, num_workers=2, persistent_workers=True)
+        for _ in range(3):
+            next(iter(loader))
+        return len(list(loader))
+
+    assert in_a_child(break_and_go_on, 30) == 4

@@ -187,3 +187,13 @@ def test_a_second_interrupt_gets_through_a_shield(monkeypatch):
             reached.append(press)
             time.sleep(0.02)
     assert reached == [1]
+
+
+def test_a_handler_that_is_set_behind_a_shield_can_pass_interrupts_on():
+    try:
+        with interrupts.shielded():
+            earlier = signal.signal(signal.SIGINT, lambda *arguments: earlier(*arguments))
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

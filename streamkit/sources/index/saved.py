@@ -6,9 +6,11 @@ The file is a line of JSON, the names, each array in turn, and a CRC-32 of all t
 import contextlib
 import json
 import os
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,22 +23,40 @@ from streamkit.util.names import Names
 # Raise this whenever the same archive would give a different index.
 VERSION = 2
 
+T = TypeVar("T")
+Arrays = dict[str, np.ndarray]
+
 
 def load_or_build(address: str, identity: str, build: Callable[[], Index]) -> Index:
     """The index of the archive at `address`: the saved one if it is sound and for `identity`."""
+    return _kept(address, identity, build, _load, _save)
+
+
+def arrays_or_build(address: str, identity: str, build: Callable[[], Arrays]) -> Arrays:
+    """The same for what else has been found out about a source, as named arrays."""
+    return _kept(address, identity, build, _load_arrays, _save_arrays)
+
+
+def _kept(
+    address: str,
+    identity: str,
+    build: Callable[[], T],
+    load: Callable[[Path, str], T | None],
+    save: Callable[[Path, str, T], None],
+) -> T:
     folder = settings.scratch("index")
     if folder is None:
         return build()
     path = folder / f"{digest(address)}.index"
-    if index := _load(path, identity):
-        return index
+    if found := load(path, identity):
+        return found
     with turn(path), interrupts.exposed():
-        if index := _load(path, identity):
-            return index
-        index = build()
+        if found := load(path, identity):
+            return found
+        built = build()
         with contextlib.suppress(OSError):  # a full disk costs speed, not function
-            _save(path, identity, index)
-        return index
+            save(path, identity, built)
+        return built
 
 
 @contextlib.contextmanager
@@ -53,6 +73,19 @@ def turn(path: Path) -> Iterator[None]:
             for partial in path.parent.glob(partials) if was_begun else ():
                 partial.unlink()
         yield
+
+
+def _save_arrays(path: Path, identity: str, arrays: Arrays) -> None:
+    with files.atomic_write(path) as file:
+        np.savez(file, identity=identity, **arrays)  # type: ignore[arg-type]
+
+
+def _load_arrays(path: Path, identity: str) -> Arrays | None:
+    faults = OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile
+    with contextlib.suppress(*faults), open(path, "rb") as file, np.lib.npyio.NpzFile(file) as kept:
+        if kept["identity"] == identity:
+            return {name: kept[name] for name in kept if name != "identity"}
+    return None
 
 
 def _save(path: Path, identity: str, index: Index) -> None:

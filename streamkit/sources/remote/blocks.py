@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from streamkit.cache import disk
 from streamkit.cache.store import Entry
 from streamkit.memory.ledger import ledger
-from streamkit.sources.remote import fetcher
-from streamkit.sources.remote.files import Remote, persist
+from streamkit.net import fetcher
+from streamkit.sources.remote.files import MountedFile, Remote, persist
 from streamkit.sources.remote.landing import landing
-from streamkit.sources.storage import digest
-from streamkit.util import stopping
+from streamkit.sources.storage import LocalFile, Storage, digest
+from streamkit.util import files, stopping
 from streamkit.util.interrupts import shielded
 
 _MOST_BLOCKS = 1 << 20  # keeps the table of a huge file small
@@ -149,6 +149,12 @@ class BlockCache:
             pieces.append(persist(more, self.location))
             start += len(pieces[-1])
         return b"".join(pieces)
+
+
+def stored(file: LocalFile) -> Storage:
+    """The file, behind a cache of blocks if it is on Drive."""
+    on_drive = files.mount_type(file.address) == "fuse.drive"
+    return BlockCache(MountedFile(file)) if on_drive else file
 
 
 def _runs(blocks: list[int], longest: int) -> Iterator[range]:

@@ -8,8 +8,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from streamkit.errors import DownloadError, SourceError, StorageError
+from streamkit.net import fetcher
 from streamkit.net.retry import Backoff, Transient
-from streamkit.sources.remote import fetcher
 from streamkit.sources.storage import LocalFile, changed, digest, fault_of
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from streamkit.memory import pressure, registry
 from streamkit.memory.ledger import PREFETCH, ledger
-from streamkit.sources.remote.fetcher import CONNECTIONS
+from streamkit.net.fetcher import CONNECTIONS
 
 # A file's identity, and a block's number in it.
 Key = tuple[str, int]

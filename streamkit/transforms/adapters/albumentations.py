@@ -90,8 +90,18 @@ class AlbumentationsStep(Step):
         transform = self._for_thread(draws) if isinstance(draws, ThreadDraws) else self.transform
         if sample.lone:
             sample.value = transform(image=_as_array(sample.value, Role.IMAGE))["image"]
+        elif self.on_objects:
+            self._on_objects(sample, transform)
         else:
             self._on_sample(sample, transform)
+
+    def _on_objects(self, sample: Sample, transform: Transform) -> None:
+        assert isinstance(sample.value, tuple | list)
+        image, target = _as_array(sample.value[0], Role.IMAGE), sample.value[1]
+        if self.moves or getattr(transform, "processors", None):
+            sample.value = albumentations_boxes.run_on_objects(transform, image, target)
+        else:
+            sample.value = transform(image=image)["image"], target
 
     def random_parts(self) -> list[str]:
         certain = _is_deterministic, _could_be_deterministic

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 from streamkit.decode.roles import Role, role_by_type
+from streamkit.transforms.objects import for_each_object
 from streamkit.transforms.sample import Sample, Spatial, height_and_width
 from streamkit.transforms.step import Transform
 from streamkit.util.nesting import spelled
@@ -28,24 +30,64 @@ def run(
     box that leaves the image stays as a row of zeros, so that each row keeps its label.
     """
     corners = [_corners(value) for value in boxes]
-    processor = transform.processors.get("bboxes") if hasattr(transform, "transforms") else None
-    notation = processor.params.format if processor else "pascal_voc"
-    given = _written_as(np.concatenate(corners), notation, arguments["image"])
-    numbered = np.column_stack([given, np.arange(len(given))])  # it carries further columns along
-    result = (transform if processor else _with_boxes(transform))(**arguments, bboxes=numbered)
-    moved = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
-    kept = moved[:, 4].round().astype(int)
-    moved = _read_as(moved[:, :4], notation, result["image"])
+    result, moved, kept = _moved(transform, arguments, np.concatenate(corners))
     start = 0
     for value, before in zip(boxes, corners, strict=True):
         own = (start <= kept) & (kept < start + len(before))
         after = moved[own]
-        if not processor:
+        if not _processor(transform):
             after = np.zeros_like(before)
             after[kept[own] - start] = moved[own]
         sample.put(value.path, _like(value.data, after, height_and_width(result["image"])))
         start += len(before)
     return result
+
+
+def run_on_objects(
+    transform: Transform, image: np.ndarray, target: Mapping[str, Any]
+) -> tuple[object, dict[str, object]]:
+    """An image and its target. An object that leaves the image is dropped, with all its rows."""
+    from torchvision import tv_tensors
+
+    boxes, masks, processor = target["boxes"], target.get("masks"), _processor(transform)
+    corners = np.asarray(boxes, np.float32).clip(0, image.shape[1::-1] * 2).astype(np.float32)
+    (inside,) = np.nonzero((corners[:, 2:] > corners[:, :2]).all(axis=1))
+    label_fields = (processor and processor.params.label_fields) or ()
+    arguments: dict[str, object] = dict.fromkeys(label_fields, target["labels"][inside].tolist())
+    if masks is not None and len(masks):
+        arguments["masks"] = np.asarray(masks)
+    result, moved, kept = _moved(transform, {**arguments, "image": image}, corners[inside])
+    has_area = (moved[:, 2:] > moved[:, :2]).all(axis=1)
+    rows, size = inside[kept[has_area]], height_and_width(result["image"])
+    changed: dict[str, object] = {
+        name: value[rows] for name, value in for_each_object(target).items()
+    }
+    changed["boxes"] = _like(boxes, moved[has_area], size)
+    if masks is not None:
+        whole = np.asarray(result["masks"]) if len(masks) else np.zeros((0, *size), np.uint8)
+        changed["masks"] = tv_tensors.Mask(torch.from_numpy(whole[rows]))
+    return result["image"], {**target, **changed}
+
+
+def _moved(
+    transform: Transform, arguments: Mapping[str, object], corners: np.ndarray
+) -> tuple[Mapping[str, object], np.ndarray, np.ndarray]:
+    """All that `transform` gives, the corners of the boxes that it keeps, and which those are."""
+    processor = _processor(transform)
+    notation = processor.params.format if processor else "pascal_voc"
+    given = _written_as(corners, notation, arguments["image"])
+    numbered = np.column_stack([given, np.arange(len(given))])  # it carries further columns along
+    result = (transform if processor else _with_boxes(transform))(**arguments, bboxes=numbered)
+    moved = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
+    return (
+        result,
+        _read_as(moved[:, :4], notation, result["image"]),
+        moved[:, 4].round().astype(int),
+    )
+
+
+def _processor(transform: Transform) -> Any:
+    return transform.processors.get("bboxes") if hasattr(transform, "transforms") else None
 
 
 def _with_boxes(transform: Transform) -> Transform:

@@ -1,6 +1,6 @@
 """The steps of ``torchvision.transforms.v2``, which take whole samples."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from streamkit.transforms.adapters.torchvision.kinds import (
     TAKE_ARRAYS,
 )
 from streamkit.transforms.adapters.torchvision.step import TorchvisionStep, as_planes
+from streamkit.transforms.objects import for_each_object
 from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import Sample, Spatial, has_channels_last, height_and_width
 from streamkit.transforms.step import Step, Transform
@@ -33,6 +34,12 @@ class V2Step(TorchvisionStep):
             sample.value = self.on_image(sample.value, draws)
         else:
             self._on_sample(sample, draws)
+
+    def expect_objects(self) -> None:
+        super().expect_objects()
+        if self.kind == "SanitizeBoundingBoxes":  # which by default would filter only the labels
+            own = self.transform
+            self.transform = type(own)(own.min_size, own.min_area, labels_getter=_of_each_object)
 
     def _as_written(self, image: object, draws: Draws) -> object:
         image = restored(image)
@@ -104,6 +111,10 @@ class V2Step(TorchvisionStep):
 
     def _converts_to_tensor(self, form: Form) -> bool:
         return form != "tensor"
+
+
+def _of_each_object(sample: tuple[object, Mapping[str, object]]) -> list[torch.Tensor]:
+    return list(for_each_object(sample[1]).values())
 
 
 def _was_typed(value: Spatial, given: object) -> bool:

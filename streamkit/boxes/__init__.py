@@ -1,0 +1,1 @@
+"""Annotation files for detection, as flat arrays: COCO, YOLO and Pascal VOC."""

@@ -1,0 +1,139 @@
+"""The objects of all images in flat arrays, and collecting them from annotation files."""
+
+import json
+import math
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamkit.boxes.shapes import ShapeCollector
+from streamkit.sources.index.saved import Arrays
+from streamkit.util.text import examples
+
+# Raise this whenever the same files would give other arrays.
+VERSION = 1
+_EXTRAS = {"iscrowd": "B", "area": "f", "difficult": "B"}
+
+Box = Sequence[float]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is not an array.
+
+    Attributes:
+        names: Each label's name. None where the files give only numbers.
+        text_ids: The images' ids, unless they are integers.
+        is_relative: Whether coordinates are fractions of the image's size.
+        faults: Why some images are left out.
+    """
+
+    format: str
+    names: Mapping[str, str] | None
+    text_ids: list[str] | None
+    is_relative: bool
+    faults: list[str]
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, arrays: Arrays) -> "Facts":
+        return cls(**json.loads(arrays["facts"].tobytes()))
+
+
+class Collector:
+    """Takes objects in any order. Each has an `owner`: any number that stands for its image."""
+
+    def __init__(self, with_shapes: bool, extras: Sequence[str] = ()) -> None:
+        self.owners, self.labels = array("q"), array("q")
+        self.boxes = array("f")
+        self.extras: dict[str, array[Any]] = {name: array(_EXTRAS[name]) for name in extras}
+        self.shapes = ShapeCollector() if with_shapes else None
+        self.faults: list[str] = []
+        self.warnings: list[str] = []
+        self._images: list[tuple[int, int, int, int]] = []
+        self._ids: list[int | str] = []
+        self._names: list[str] = []
+
+    def add_object(
+        self, owner: int, label: int, box: Box, shape: object = None, **extras: float
+    ) -> None:
+        """Raises ValueError or TypeError, and adds nothing, if it is not made of numbers."""
+        corners = array("f", box)
+        if len(corners) != 4 or not all(map(math.isfinite, corners)):
+            raise ValueError("a box must be four finite numbers")
+        others = [array(_EXTRAS[name], [extras[name]]) for name in self.extras]
+        if self.shapes is not None:
+            self.shapes.add(shape)
+        for column, value in zip(self.extras.values(), others, strict=True):
+            column.extend(value)
+        self.boxes.extend(corners)
+        self.owners.append(owner)
+        self.labels.append(label)
+
+    def add_image(
+        self,
+        owner: int,
+        member: int,
+        name: str,
+        image_id: int | str,
+        size: tuple[int, int] = (0, 0),
+    ) -> None:
+        """In the order of the samples. `size` is the stated width and height, if there is one."""
+        self._images.append((owner, member, *size))
+        self._ids.append(image_id)
+        self._names.append(name)
+
+    def finish(
+        self, format: str, names: Mapping[int, str] | None, is_relative: bool = False
+    ) -> Arrays:
+        images = np.array(self._images, np.int64).reshape(-1, 4)
+        owners, boxes = np.array(self.owners), np.array(self.boxes).reshape(-1, 4)
+        row_of = np.full(1 + max(owners.max(initial=0), images[:, 0].max(initial=0)), -1)
+        row_of[images[:, 0]] = np.arange(len(images))
+        rows = row_of[owners]
+        has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+        self._warn_of(rows[(rows >= 0) & ~has_area], "boxes have no area and are dropped")
+        (kept,) = np.nonzero((rows >= 0) & has_area)
+        kept = kept[np.argsort(rows[kept], kind="stable")]
+        are_numbers = all(isinstance(one, int) and abs(one) < 2**63 for one in self._ids)
+        arrays = {
+            "members": images[:, 1],
+            "sizes": images[:, 2:],
+            "ids": np.array(self._ids if are_numbers else [], np.int64),
+            "bounds": np.searchsorted(rows[kept], np.arange(len(images) + 1)),
+            "boxes": boxes[kept],
+            "labels": np.array(self.labels)[kept],
+            **{name: np.array(column)[kept] for name, column in self.extras.items()},
+        }
+        if self.shapes is not None:
+            arrays |= self.shapes.arrays(kept)
+            self._warn_of(
+                rows[kept][self.shapes.are_empty(kept)],
+                "objects have no outline, and so an empty mask",
+            )
+        facts = Facts(
+            format,
+            None if names is None else {str(label): name for label, name in names.items()},
+            None if are_numbers else list(map(str, self._ids)),
+            is_relative,
+            self.faults,
+            self.warnings,
+        )
+        return {**arrays, "facts": np.frombuffer(json.dumps(vars(facts)).encode(), np.uint8)}
+
+    def _warn_of(self, rows: np.ndarray, what: str) -> None:
+        if len(rows):
+            names = [self._names[row] for row in np.unique(rows).tolist()]
+            self.warnings.append(f"{len(rows):,} {what}, in {examples(names, 3)}.")
+
+
+def numbered(names: Sequence[str]) -> list[int]:
+    """Names that are all integers stay what they are. Others are numbered in sorted order."""
+    are_integers = all(name.isascii() and name.isdecimal() and len(name) < 10 for name in names)
+    if are_integers and len(set(map(int, names))) == len(set(names)):
+        return list(map(int, names))
+    rank = {name: label for label, name in enumerate(sorted(set(names)))}
+    return [rank[name] for name in names]

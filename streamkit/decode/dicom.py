@@ -1,0 +1,157 @@
+"""DICOM slices from bytes: their values, and the picture that a viewer would show."""
+
+import io
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from streamkit.decode.opening import check_pixels
+from streamkit.errors import SourceError
+from streamkit.memory.making import expect
+from streamkit.util.optional import require_package
+
+# One of pydicom's datasets, whose attributes are whatever tags the file has.
+Dataset: TypeAlias = Any
+
+EXTENSIONS = (".dcm", ".dicom")
+
+_SYNTAXES = "1.2.840.10008.1.2"
+# By the ends of their numbers.
+_PLUGINS = {
+    **dict.fromkeys((".4.50", ".4.51", ".4.57", ".4.70"), "pylibjpeg pylibjpeg-libjpeg"),
+    **dict.fromkeys((".4.80", ".4.81"), "pyjpegls"),
+    **dict.fromkeys(
+        (".4.90", ".4.91", ".4.201", ".4.202", ".4.203"), "pylibjpeg pylibjpeg-openjpeg"
+    ),
+}
+_TWELVE_BITS = f"{_SYNTAXES}.4.51"
+
+
+def is_dicom(data: bytes, name: str) -> bool:
+    """One that is a TIFF too goes by its name. So does one that lacks the mark."""
+    is_named = name.lower().endswith(EXTENSIONS)
+    if data[128:132] == b"DICM":
+        return is_named or data[:2] not in (b"II", b"MM")
+    return is_named and data[:2] in (b"\2\0", b"\x08\0")
+
+
+def parsed(data: bytes) -> Dataset:
+    dataset = require_package("pydicom").dcmread(io.BytesIO(data), force=True)
+    if not ("SOPClassUID" in dataset or dataset.file_meta or has_pixels(dataset)):
+        raise ValueError(f"it is not DICOM; it starts {data[:16]!r}" if data else "it is empty")
+    if "TransferSyntaxUID" not in dataset.file_meta:
+        is_implicit, is_little = dataset.original_encoding
+        dataset.file_meta.TransferSyntaxUID = _SYNTAXES + (
+            "" if is_implicit else ".1" if is_little else ".2"
+        )
+    return dataset
+
+
+def has_pixels(dataset: Dataset) -> bool:
+    return any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData"))
+
+
+def frame_count(dataset: Dataset) -> int:
+    return int(dataset.get("NumberOfFrames") or 1)
+
+
+def described_in(dataset: Dataset, frame: int, group: str) -> Dataset:
+    """Where a frame's tags of one kind are: in a functional group, or else at the top."""
+    own = dataset.get("PerFrameFunctionalGroupsSequence") or ()
+    for item in [*own[frame : frame + 1], *(dataset.get("SharedFunctionalGroupsSequence") or ())]:
+        if item.get(group):
+            return item.get(group)[0]
+    return dataset
+
+
+def rescaled_frames(dataset: Dataset, name: str) -> np.ndarray:
+    """Float32, frames first. Colour is RGB, in its stored type and with its channels last."""
+    stored, pixels = _stored_frames(dataset, name), require_package("pydicom.pixels")
+    if dataset.get("PhotometricInterpretation") == "PALETTE COLOR":
+        return np.asarray(pixels.apply_color_lut(stored, dataset))[..., :3]
+    if stored.ndim == 4:
+        return stored.astype(stored.dtype.newbyteorder("="))
+    rescaled = np.empty(stored.shape, np.float32)
+    for frame, values in enumerate(stored):
+        rescaled[frame] = _rescaled(values, dataset, frame)
+    return rescaled
+
+
+def as_shown(data: bytes, name: str) -> np.ndarray:
+    """One slice from 0 to 1: rescaled, then windowed, and last inverted if it is MONOCHROME1."""
+    dataset = parsed(data)
+    if (count := frame_count(dataset)) > 1:
+        raise ValueError(f'it has {count} frames; read it with sk.Field(..., decode="dicom")')
+    (values,) = rescaled_frames(dataset, name)
+    if values.ndim == 3:
+        is_palette = dataset.PhotometricInterpretation == "PALETTE COLOR"
+        bits = dataset.RedPaletteColorLookupTableDescriptor[2] if is_palette else dataset.BitsStored
+        return values.astype(np.float32) / np.float32(2**bits - 1)
+    shown = np.clip(np.nan_to_num(_windowed(values, dataset)), 0, 1).astype(np.float32)
+    return 1 - shown if dataset.get("PhotometricInterpretation") == "MONOCHROME1" else shown
+
+
+def _stored_frames(dataset: Dataset, name: str) -> np.ndarray:
+    if not has_pixels(dataset):
+        raise ValueError("it holds no pixels")
+    count = frame_count(dataset)
+    check_pixels((dataset.Columns, dataset.Rows * count), name)
+    expect(16 * dataset.Columns * dataset.Rows * count, name)
+    syntax = dataset.file_meta.TransferSyntaxUID
+    try:
+        stored: np.ndarray = dataset.pixel_array
+    except (RuntimeError, NotImplementedError):
+        if (remedy := _remedy_for(syntax)) is None:
+            raise
+        raise SourceError(f"{name} is compressed as {syntax.name}. {remedy}.") from None
+    return stored.reshape(count, *stored.shape[count > 1 :])
+
+
+def _remedy_for(syntax: Dataset) -> str | None:
+    """None if it has a decoder, so that the file must be to blame."""
+    try:
+        usable = set(require_package("pydicom.pixels").get_decoder(syntax).available_plugins)
+    except NotImplementedError:
+        return "No plugin decodes that. Convert it"
+    plugin = _PLUGINS.get(syntax.removeprefix(_SYNTAXES))
+    if plugin and not (usable - {"pillow"} if syntax == _TWELVE_BITS else usable):
+        return f"That needs a plugin. Run: pip install {plugin}"
+    return None
+
+
+def _rescaled(values: np.ndarray, dataset: Dataset, frame: int) -> np.ndarray:
+    tags = described_in(dataset, frame, "PixelValueTransformationSequence")
+    if tags.get("ModalityLUTSequence"):
+        return np.asarray(require_package("pydicom.pixels").apply_modality_lut(values, tags))
+    return values * _first(tags, "RescaleSlope", 1) + _first(tags, "RescaleIntercept", 0)
+
+
+def _windowed(values: np.ndarray, dataset: Dataset) -> np.ndarray:
+    """By the file's table or its first window, or else over all that is not padding."""
+    tags = described_in(dataset, 0, "FrameVOILUTSequence")
+    if (tables := dataset.get("VOILUTSequence")) and tables[0].get("LUTData") is not None:
+        looked_up = require_package("pydicom.pixels").apply_voi(
+            np.rint(values).astype(np.int64), dataset
+        )
+        return np.asarray(looked_up / (2 ** tables[0].LUTDescriptor[2] - 1))
+    centre, width = _first(tags, "WindowCenter", np.nan), _first(tags, "WindowWidth", 0)
+    if width <= 0 or np.isnan(centre):
+        is_padding = dataset.pixel_array == _first(dataset, "PixelPaddingValue", np.nan)
+        real = values[np.isfinite(values) & ~is_padding]
+        low, high = (real.min(), real.max()) if len(real) else (0, 1)
+        return (values - low) / ((high - low) or 1)
+    function = tags.get("VOILUTFunction")
+    if function == "SIGMOID":
+        return (1 + np.tanh(2 * (values - centre) / width)) / 2
+    if function == "LINEAR_EXACT":
+        return (values - centre) / width + 0.5
+    if width <= 1:
+        return (values > centre - 0.5).astype(np.float32)
+    return (values - (centre - 0.5)) / (width - 1) + 0.5
+
+
+def _first(tags: Dataset, name: str, default: float) -> float:
+    value = tags.get(name)
+    if value is None or value == "" or isinstance(value, bytes):
+        return default
+    return float(np.ravel(value)[0])

@@ -1,0 +1,1 @@
+"""Dataset repositories on the Hugging Face Hub: their splits, and fetching one."""

@@ -1,0 +1,148 @@
+"""A repository at one commit, and the folder in which its files arrive."""
+
+import contextlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from streamkit import settings
+from streamkit.downloads.destination import key_of
+from streamkit.downloads.hub.address import Repository
+from streamkit.downloads.hub.layout import Layout, layout_of, matching
+from streamkit.downloads.hub.listing import Headers, Listing, list_repository
+from streamkit.downloads.task import DownloadTask
+from streamkit.errors import DownloadError, SourceError
+from streamkit.net import fetcher
+from streamkit.net.hosts import hub_endpoint
+from streamkit.util import files, interrupts, progress, stopping
+
+_VERSION = 1
+_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    repository: Repository
+    listing: Listing
+    folder: Path
+
+    @classmethod
+    def known(cls, repository: Repository) -> "Snapshot":
+        """As it was when it was last fetched, which takes no network. Else as it is now."""
+        return cls._saved(repository) or cls.latest(repository, None, None)
+
+    @classmethod
+    def latest(cls, repository: Repository, root: Path | None, headers: Headers) -> "Snapshot":
+        """As it is now, or if the Hub cannot be reached, as it was."""
+        saved = cls._saved(repository)
+        try:
+            listing = fetcher.run(lambda: list_repository(repository, headers, patient=not saved))
+        except DownloadError:
+            if saved is None:
+                raise
+            listing = saved.listing
+        if root is None:
+            root = saved.folder.parent if saved and saved.folder.exists() else _home()
+        folder = root / f"{repository.name.replace('/', '--')}-{listing.commit[:12]}"
+        return cls(repository, listing, folder.absolute())
+
+    def layout(self, config: str | None) -> Layout:
+        names, where = list(self.listing.files), str(self.repository)
+        if self.repository.pattern:
+            return Layout({"train": matching(names, self.repository.pattern)}, is_divided=False)
+        script = f"{self.repository.name.partition('/')[2]}.py"
+        if script in names and "configs:" not in self.listing.readme:
+            raise SourceError(
+                f"{where} is built by a loading script, {script}, and no code from a repository "
+                f"is run. Try the Hub's converted copy, hf://datasets/{self.repository.name}@~parquet."
+            )
+        return layout_of(names, self.listing.readme.encode(), config, where)
+
+    def fetch(
+        self,
+        names: list[str],
+        headers: Headers = None,
+        connections: int | str = "auto",
+        show: bool = True,
+    ) -> None:
+        """Download those that are missing. A file gets its name only once it is whole."""
+        try:
+            self._remember()
+            missing = list(filter(self._lacks, names))
+        except OSError as error:
+            raise DownloadError(
+                f"Could not save {self.repository} in {self.folder}: {error.strerror or error}. "
+                "Pass sk.download a folder that can be written."
+            ) from error
+        if tasks := [self._task(name, headers, connections) for name in missing]:
+            total = sum(self.listing.files[name][0] for name in missing)
+            _run(tasks, total, str(self.repository), show)
+
+    def _lacks(self, name: str) -> bool:
+        path, size = self.folder / name, self.listing.files[name][0]
+        if size == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        return not path.is_file() or path.stat().st_size != size
+
+    def _task(self, name: str, headers: Headers, connections: int | str) -> DownloadTask:
+        url = self.repository.file(self.listing.commit, name)
+        return DownloadTask(
+            url, self.folder / name, self.listing.files[name][1], headers, connections
+        )
+
+    def _remember(self) -> None:
+        if self._saved(self.repository) == self and self.folder.exists():
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if self.listing.readme:  # so that the folder has the same splits when it is opened by path
+            (self.folder / "README.md").write_bytes(self.listing.readme.encode())
+        with files.atomic_write(_record_of(self.repository)) as file:
+            file.write(json.dumps([_VERSION, os.fspath(self.folder), *self.listing]).encode())
+
+    @classmethod
+    def _saved(cls, repository: Repository) -> "Snapshot | None":
+        with contextlib.suppress(OSError, ValueError):
+            version, folder, commit, listed, readme = json.loads(
+                _record_of(repository).read_bytes()
+            )
+            if version == _VERSION:
+                listed = {name: tuple(facts) for name, facts in listed.items()}
+                return cls(repository, Listing(commit, listed, readme), Path(folder))
+        return None
+
+
+def _home() -> Path:
+    if (folder := settings.scratch("hub")) is None:
+        raise DownloadError(f"{settings.home()} cannot be written. Set sk.configure(home=...).")
+    return folder
+
+
+def _record_of(repository: Repository) -> Path:
+    return _home() / f"{key_of(f'{hub_endpoint()} {repository}')}.json"
+
+
+@interrupts.shielded()
+def _run(tasks: list[DownloadTask], total: int, name: str, show: bool) -> None:
+    """A few at a time, under one bar."""
+    stop, finished = stopping.Stop(), 0
+
+    def run(task: DownloadTask) -> None:
+        with stop.applied():
+            stopping.check()
+            task.run(stopping.check)
+
+    with progress.bar(name, total, show=show) as bar, ThreadPoolExecutor(_AT_ONCE) as pool:
+        try:
+            for at, future in enumerate([pool.submit(run, task) for task in tasks]):
+                while not future.done():
+                    bar.update(
+                        finished + sum(one.done for one in tasks[at : at + _AT_ONCE]) - bar.n
+                    )
+                    stopping.sleep(stopping.GLANCE)
+                future.result()
+                finished += tasks[at].done
+        finally:
+            stop.set()

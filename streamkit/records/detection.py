@@ -1,0 +1,171 @@
+"""An image and its objects for each sample."""
+
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from streamkit.boxes.finding import annotations_of
+from streamkit.boxes.shapes import masks_of
+from streamkit.boxes.table import Facts
+from streamkit.decode import image
+from streamkit.decode.decoders import DECODERS
+from streamkit.decode.opening import blaming
+from streamkit.decode.roles import Role
+from streamkit.errors import LabelError, SampleError, SourceError
+from streamkit.memory.making import expect
+from streamkit.records.layout import find_images
+from streamkit.records.records import FileColumn, Records
+from streamkit.sources.fileset import FileSet
+from streamkit.sources.storage import digest
+from streamkit.tables.catalog import Catalog, Classes, class_list, integer_labels, number_classes
+from streamkit.util.optional import require_package
+
+_EXTRAS = {"iscrowd": np.int64, "area": np.float32, "difficult": np.int64}
+# Past these, labels get no list of classes, and images no table of the classes that they hold.
+_MOST_CLASSES, _MOST_CELLS = 100_000, 50_000_000
+
+
+def as_lists(samples: list[Any]) -> object:
+    """A list of images and a list of targets, as torchvision's detectors take them."""
+    return tuple(map(list, zip(*samples, strict=True)))
+
+
+class DetectionRecords(Records[bytes]):
+    """With `drop`, an image whose annotations are faulty is left out, and is no error."""
+
+    roles = {0: Role.IMAGE, "boxes": Role.BOXES, "labels": Role.PLAIN}
+    collate = staticmethod(as_lists)
+
+    def __init__(
+        self,
+        files: FileSet,
+        annotations: str | os.PathLike[str],
+        *,
+        split: str | None,
+        classes: Classes | None,
+        masks: bool,
+        exif: bool | None,
+        drop: bool,
+    ) -> None:
+        if masks:
+            require_package("pycocotools.mask")
+        self.name = files.location
+        self._files, self._exif = files, exif
+        self._arrays, self._version = annotations_of(files, find_images, annotations, split, masks)
+        self._facts = Facts.of(self._arrays)
+        self._report(drop)
+        members = self._arrays["members"]
+        self.file_columns = {"image": FileColumn(files, members, DECODERS["image"])}
+        self._labels, names = self._numbered(class_list(classes))
+        keys = files.names.take(members)
+        self._catalog = Catalog(keys, self._classes_held(len(names)), names)
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._catalog
+
+    def read(self, row: int) -> bytes:
+        return self._files.read_at(self._arrays["members"].item(row))
+
+    def decode(self, row: int, raw: bytes, spare: object) -> object:
+        from torchvision import tv_tensors
+
+        arrays, picture = self._arrays, self._as_annotated(row, raw)
+        objects = slice(*arrays["bounds"][row : row + 2])
+        size, scale = picture.size[::-1], picture.size if self._facts.is_relative else (1, 1)
+        boxes = torch.from_numpy(arrays["boxes"][objects] * np.array(scale * 2, np.float32))
+        ids = self._facts.text_ids
+        target = {
+            "image_id": arrays["ids"].item(row) if ids is None else ids[row],
+            "boxes": tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=size),
+            "labels": torch.from_numpy(self._labels[objects].copy()),
+        }
+        for name in filter(arrays.__contains__, _EXTRAS):
+            target[name] = torch.from_numpy(arrays[name][objects].astype(_EXTRAS[name]))
+        if "outlines" in arrays:
+            expect(len(boxes) * picture.width * picture.height, self.describe(row))
+            with blaming(f"An annotation of {self.describe(row)}", "a mask"):
+                masks = masks_of(arrays, objects, (picture.height, picture.width), scale)
+            target["masks"] = tv_tensors.Mask(torch.from_numpy(masks))
+        return picture, target
+
+    def identity(self) -> str:
+        return f"boxes {digest(image.VERSION, self._version, self._exif, self._catalog.classes)}"
+
+    def explain(self) -> str:
+        return f"decoding, with boxes from {self._facts.format}"
+
+    def describe(self, row: int) -> str:
+        return self._files.describe(self._arrays["members"].item(row))
+
+    def _report(self, drop: bool) -> None:
+        faults, count = self._facts.faults, len(self._arrays["members"])
+        if faults:
+            share = f"{len(faults):,} of {len(faults) + count:,} images"
+            report = f"{share} cannot be used. {'. '.join(faults[:3])}."
+            if not (drop and count):
+                way_out = ", or pass drop_unmatched=True to leave them out" * bool(count)
+                raise LabelError(f"{report} Correct that{way_out}.")
+            warnings.warn(f"{report} They are left out.", stacklevel=4)
+        if not count:
+            raise SourceError(f"The annotations of {self.name} list no images. Check the split.")
+        if (
+            "outlines" in self._arrays
+            and len(self._arrays["labels"])
+            and not len(self._arrays["part_kinds"])
+        ):
+            raise LabelError(f"{self.name} has boxes but no outlines. Leave out masks=True.")
+        for warning in self._facts.warnings:
+            warnings.warn(f"{self.name}: {warning}", stacklevel=4)
+
+    def _numbered(self, given: list[str] | None) -> tuple[np.ndarray, list[str]]:
+        """Each object's label, and the names in label order."""
+        labels, names = self._arrays["labels"], self._facts.names
+        used, positions = np.unique(labels, return_inverse=True)
+        if names is None:
+            if given is None or not {*map(str, used)} <= set(given):
+                return (
+                    integer_labels(labels, given, self.name) if len(used) else (labels, given or [])
+                )
+            names = {str(label): str(label) for label in used}
+        if given is not None:
+            return number_classes([names[str(label)] for label in used], given, self.name)[0][
+                positions
+            ], given
+        numbers = list(map(int, names))
+        if not numbers or min(numbers) < 0 or max(numbers) >= _MOST_CLASSES:
+            return labels, []
+        return labels, [names.get(str(label), str(label)) for label in range(max(numbers) + 1)]
+
+    def _classes_held(self, classes: int) -> np.ndarray:
+        counts = np.diff(self._arrays["bounds"])
+        if not 0 < len(counts) * classes <= _MOST_CELLS:
+            return np.full(len(counts), -1)
+        held = np.zeros((len(counts), classes), np.uint8)
+        held[np.repeat(np.arange(len(counts)), counts), self._labels] = 1
+        return held
+
+    def _as_annotated(self, row: int, data: bytes) -> Image.Image:
+        """Upright or as it is stored, whichever has the size that the annotation states."""
+        name, stated = self.describe(row), tuple(self._arrays["sizes"][row].tolist())
+        stored, turn = image.decode_as_stored(data, name)
+        both = [stored] if turn is None else [stored.transpose(turn), stored]
+        fitting = [one for one in both if not all(stated) or one.size == stated]
+        if not fitting:
+            raise SampleError(
+                f"{name} is {stored.width} by {stored.height} pixels, but its annotation says "
+                f"{stated[0]} by {stated[1]}, so its boxes would be misplaced. Use the image that "
+                'was annotated, or pass on_error="skip".'
+            )
+        if len(fitting) > 1 and self._exif is None and not self._facts.is_relative:
+            warnings.warn(
+                f"Some images in {self.name} have an EXIF rotation, and no stated size shows "
+                "whether their boxes follow it. They are turned upright. Look with show(), and "
+                "pass exif=True or exif=False.",
+                stacklevel=2,
+            )
+        return fitting[-1 if self._exif is False else 0]

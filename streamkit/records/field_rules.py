@@ -1,0 +1,89 @@
+"""What a `Field` comes to, whether it is a file or a cell of a row."""
+
+import copy
+import re
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from streamkit.decode.decoders import DECODERS, DecodeOptions, Decoder, Encoded
+from streamkit.decode.image import ImageOptions
+from streamkit.decode.roles import Role, role_by_type
+from streamkit.errors import SampleError
+from streamkit.records.fields import Field
+from streamkit.tables.catalog import Catalog
+
+
+def options_of(field: Field, exif: bool) -> DecodeOptions:
+    image = ImageOptions(exif=exif, keep_depth=field.keep_depth)
+    return DecodeOptions(image, field.mapping, field.mono, field.rate)
+
+
+def user_code_in(fields: Mapping[str, Field]) -> list[str]:
+    return [f"the decoder of {name!r}" for name, field in fields.items() if callable(field.decode)]
+
+
+def roles_of(
+    fields: Mapping[str, Field], decoders: Mapping[str, Decoder | None]
+) -> dict[str, Role]:
+    roles = {}
+    for name, field in fields.items():
+        decoder = decoders[name]
+        if field.role is not None:
+            roles[name] = Role(field.role)
+        # Text or bytes that `prepare` turns into an array are not known to be plain any more.
+        elif decoder is not None and decoder.role is not Role.PLAIN:
+            roles[name] = decoder.role
+        if decoder is not None and decoder.companion:
+            roles[name + decoder.companion] = Role.PLAIN
+    return roles
+
+
+def for_images(name: str, field: Field, like_a_mask: str) -> Decoder:
+    """The decoder of a field of images that names none. `like_a_mask` is a pattern for its name."""
+    if field.role is None and re.search(like_a_mask, name, re.IGNORECASE):
+        warnings.warn(
+            f"The field {name!r} will be decoded as a colour image. For class indices, write "
+            f'sk.Field({field.pattern!r}, decode="mask").',
+            stacklevel=5,
+        )
+    return DECODERS["mask" if field.role == "mask" else "image"]
+
+
+def entries_of(
+    name: str, field: Field, decoder: Decoder, file: Encoded | None
+) -> dict[str, object]:
+    entries = decoder.entries(name, file)
+    value = entries[name]
+    if isinstance(value, torch.Tensor) and field.role not in (None, decoder.role.value):
+        entries[name] = value.as_subclass(torch.Tensor)  # or its type would say otherwise
+    return entries
+
+
+def check_sizes(sample: Mapping[str, object], described: str) -> None:
+    roles = {name: role_by_type(value) for name, value in sample.items()}
+    sizes = {
+        name: tuple(value.shape[-2:])
+        for name, value in sample.items()
+        if isinstance(value, torch.Tensor) and roles[name] in (Role.IMAGE, Role.MASK)
+    }
+    if Role.MASK in roles.values() and len(set(sizes.values())) > 1:
+        raise SampleError(
+            f"The image and mask of {described} differ in height and width: {sizes}. "
+            "If the mask ignores the image's EXIF tag, pass exif=False. If they are meant to "
+            "differ, resize them in prepare=."
+        )
+
+
+def target_of(catalog: Catalog, row: int) -> object:
+    target = catalog.targets[row]
+    return torch.from_numpy(target.copy()) if target.ndim else plain(target)
+
+
+def plain(value: object) -> object:
+    """A Python number, except for float32, which should stay that in a batch."""
+    if isinstance(value, list | np.ndarray):  # the user's own cell, which a transform may change
+        return copy.deepcopy(value)
+    return value.item() if isinstance(value, np.generic) and value.dtype != np.float32 else value

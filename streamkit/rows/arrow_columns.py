@@ -1,0 +1,212 @@
+"""The columns of a Parquet or Arrow file, with what ``datasets`` says of them in its metadata."""
+
+import bisect
+import contextlib
+import itertools
+import json
+import os
+import pickle
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+
+from streamkit.errors import SampleError, SourceError
+from streamkit.memory.making import expect
+from streamkit.rows.arrow_files import Arrow, GroupedFile, Leaf
+from streamkit.rows.columns import Column, Kind, Rows, Values, blaming
+from streamkit.sources import locate
+from streamkit.sources.parts import InflatedParts
+from streamkit.sources.storage import read_exactly
+from streamkit.util.names import Names
+from streamkit.util.optional import require_package
+from streamkit.util.structured import Parsed
+
+# Text that takes no more bytes a row than this is kept in RAM.
+_SHORT = 256
+_BOUNDS = struct.Struct("<qq")
+
+
+def rows_of(file: GroupedFile) -> Rows:
+    features = _features(file.schema)
+    if len(set(file.schema.names)) < len(file.schema.names):
+        raise SourceError(f"{file.storage.location} has two columns of one name. Rename one.")
+    columns = {
+        field.name: _column(file, field, features.get(field.name))
+        for field in file.schema
+        if not field.name.startswith("__index_level_")
+    }
+    return Rows.of(file.storage, columns)
+
+
+def _features(schema: Arrow) -> dict[str, Parsed]:
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        return dict(json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"])
+    return {}
+
+
+def _column(file: GroupedFile, field: Arrow, feature: Parsed) -> Column:
+    types, kind = require_package("pyarrow").types, field.type
+    feature = feature[0] if isinstance(feature, list) and feature else feature
+    feature = feature if isinstance(feature, dict) else {}
+    is_file = types.is_struct(kind) and {one.name for one in kind} == {"bytes", "path"}
+    if is_file or "binary" in str(kind).partition("<")[0]:
+        return _Files(file, (field.name, "bytes") if is_file else (field.name,), feature)
+    column = _Cells(file, (field.name,))
+    kind = kind.value_type if types.is_dictionary(kind) else kind
+    is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
+    if is_number or (_is_text(kind) and column.weight() <= _SHORT * len(column)):
+        column.kind = Kind.SCALAR
+    labelled = feature.get("feature", feature)
+    if isinstance(labelled, dict) and isinstance(names := labelled.get("names"), list):
+        column.class_names = list(map(str, names))
+    return column
+
+
+def _is_text(kind: Arrow) -> bool:
+    return str(kind) in ("string", "large_string", "string_view")
+
+
+class _Cells(Column):
+    """A cell that cannot be read where it lies comes from a plain copy of its group."""
+
+    kind = Kind.OTHER
+
+    def __init__(self, file: GroupedFile, leaf: Leaf) -> None:
+        self._file = file
+        self._leaf = leaf
+        self._bounds = [0, *itertools.accumulate(file.group_sizes)]
+        self._copies: InflatedParts | None = None
+        self._kept: Values | None = None
+
+    def __len__(self) -> int:
+        return self._bounds[-1]
+
+    def weight(self) -> int:
+        return sum(map(self._weigh, range(len(self._file.group_sizes))))
+
+    def prepare(self) -> None:
+        if self.kind is Kind.SCALAR and self._kept is None:
+            self._kept = self.values()
+
+    def cell(self, row: int) -> object:
+        if self.kind is not Kind.SCALAR:
+            return pickle.loads(self._copied(*self._place(row)))  # which we wrote ourselves
+        self.prepare()
+        assert self._kept is not None
+        return self._kept[row]
+
+    def values(self) -> Values:
+        pieces = [piece for group in self._groups() for piece in self._pieces(group)]
+        if pieces and not any(piece.null_count for piece in pieces):
+            if _is_text(pieces[0].type):
+                return Names.joined([Names.of(piece.to_pylist()) for piece in pieces])
+            if self.kind is Kind.SCALAR:
+                return np.concatenate([piece.to_numpy(zero_copy_only=False) for piece in pieces])
+        return np.fromiter(itertools.chain(*map(_as_python, pieces)), object, len(self))
+
+    def _groups(self) -> list[int]:
+        return [group for group, size in enumerate(self._file.group_sizes) if size]
+
+    def _pieces(self, group: int) -> Iterator[Arrow]:
+        count = 0
+        for piece in self._file.pieces(group, self._leaf):
+            count += len(piece)
+            yield piece.dictionary_decode() if hasattr(piece, "dictionary_decode") else piece
+        with blaming(self._file.storage.location, "a table"):
+            if count != self._file.group_sizes[group]:
+                raise ValueError(f"column {self._leaf[0]!r} has {count:,} rows in group {group}")
+
+    def _place(self, row: int) -> tuple[int, int]:
+        """Its group, and its position in that."""
+        group = bisect.bisect_right(self._bounds, row) - 1
+        return group, row - self._bounds[group]
+
+    def _copied(self, group: int, at: int) -> bytearray:
+        if self._copies is None:
+            what = repr(self._leaf)
+            self._copies = InflatedParts(self._file.storage, what, self._write, self._weigh)
+        start, stop = _BOUNDS.unpack(self._copies.read(group, 8 * at, _BOUNDS.size))
+        expect(2 * (stop - start), self._file.storage.location)
+        return self._copies.read(group, start, stop - start)
+
+    def _weigh(self, group: int) -> int:
+        return self._file.weight(group, self._leaf)
+
+    def _write(self, group: int, out: BinaryIO) -> None:
+        """Where each cell starts, and then the cells."""
+        bounds = [out.seek(8 * (self._file.group_sizes[group] + 1))]
+        for piece in self._pieces(group):
+            for data in self._as_bytes(piece):
+                bounds.append(bounds[-1] + out.write(data))
+        out.seek(0)
+        out.write(np.array(bounds, "<i8").tobytes())
+        require_package("pyarrow").default_memory_pool().release_unused()
+
+    def _as_bytes(self, piece: Arrow) -> Iterator[bytes]:
+        return map(pickle.dumps, _as_python(piece))
+
+
+class _Files(_Cells):
+    """Encoded files, each as its bytes or as a record of bytes and path."""
+
+    def __init__(self, file: GroupedFile, leaf: Leaf, feature: dict[str, Parsed]) -> None:
+        super().__init__(file, leaf)
+        self._paths = _Cells(file, (leaf[0], "path")) if len(leaf) > 1 else None
+        self._extents: dict[int, np.ndarray | None] = {}
+        stated = {"Image": Kind.IMAGE, "Audio": Kind.AUDIO}.get(str(feature.get("_type")))
+        self.kind = stated or Kind.of_bytes(self._first())
+        self.rate = rate if isinstance(rate := feature.get("sampling_rate"), int) else None
+
+    def cell(self, row: int) -> object:
+        group, at = self._place(row)
+        if group not in self._extents:
+            self._extents[group] = self._file.extents(group, self._leaf)
+        if (extents := self._extents[group]) is None:
+            return bytes(self._copied(group, at)) or self._by_path(row)
+        offset, count = extents[at].tolist()
+        expect(2 * count, self._file.storage.location)
+        return read_exactly(self._file.storage, offset, count)
+
+    def values(self) -> Values:
+        return Column.values(self)
+
+    def names(self) -> Names | None:
+        paths = self._paths.values() if self._paths is not None else None
+        return paths if isinstance(paths, Names) else None
+
+    def _first(self) -> bytes:
+        pieces = (piece for group in self._groups()[:1] for piece in self._pieces(group))
+        return next((data for piece in pieces for data in self._as_bytes(piece) if data), b"")
+
+    def _as_bytes(self, piece: Arrow) -> Iterator[bytes]:
+        return (value.as_py() or b"" for value in piece)
+
+    def _by_path(self, row: int) -> bytes | None:
+        if not (path := self._paths is not None and self._paths.cell(row)):
+            return None
+        folder = os.path.dirname(self._file.storage.address)
+        real = os.path.realpath(os.path.join(folder, str(path).replace("\0", "")))
+        if not (real.startswith(folder + os.sep) and os.path.isfile(real)):
+            raise SampleError(
+                f"Row {row} of {self._file.storage.location} has no bytes, only the path {path!r}, "
+                "which is no file within its folder. Move the files there, or write the dataset "
+                "with save_to_disk, which puts them in."
+            )
+        return locate.read_file(real)
+
+
+def _as_python(piece: Arrow) -> Iterator[object]:
+    """Lists of numbers become arrays of their own type, unless they are ragged or have gaps."""
+    types, inner = require_package("pyarrow").types, piece.type
+    while hasattr(inner, "value_type"):
+        inner = inner.value_type
+    holds_numbers = inner is not piece.type and (
+        types.is_integer(inner) or types.is_floating(inner)
+    )
+    for value in piece.to_pylist():
+        if holds_numbers and value is not None:
+            with contextlib.suppress(ValueError, TypeError):
+                value = np.array(value, inner.to_pandas_dtype())
+        yield value

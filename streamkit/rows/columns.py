@@ -1,0 +1,193 @@
+"""What any source of rows comes to: named columns, whose cells can be read in any order."""
+
+import bisect
+import contextlib
+import enum
+import itertools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamkit.errors import SourceError, StreamkitError
+from streamkit.sources.storage import Storage, digest
+from streamkit.util.names import Names
+from streamkit.util.text import examples
+
+_IMAGE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|BM....\0\0|II\*\0|MM\0\*|RIFF....WEBP|....ftypavi", re.S
+)
+_AUDIO = re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xfb\xf3\xf2]", re.S)
+_MOST_OPEN = 64
+
+# A whole column: numbers, text, or objects where there are gaps or lists.
+Values = np.ndarray | Names
+
+
+class Kind(enum.Enum):
+    IMAGE = "encoded images"
+    AUDIO = "encoded audio"
+    BYTES = "bytes"
+    ARRAY = "arrays"
+    SCALAR = "numbers or short text"
+    OTHER = "lists, records or long text"
+
+    @classmethod
+    def of_bytes(cls, data: bytes) -> "Kind":
+        return cls.IMAGE if _IMAGE.match(data) else cls.AUDIO if _AUDIO.match(data) else cls.BYTES
+
+    @property
+    def is_encoded(self) -> bool:
+        return self in (Kind.IMAGE, Kind.AUDIO, Kind.BYTES)
+
+
+class Column(ABC):
+    """Any thread or worker process may read it.
+
+    Attributes:
+        shape: Of each cell, if they are arrays.
+        class_names: What its integers stand for, if the file says.
+        rate: Of its audio, if the file says.
+        is_by_id: Its cells are in the order of their `names`, which no other column follows.
+    """
+
+    kind: Kind
+    shape: tuple[int, ...] = ()
+    class_names: list[str] | None = None
+    rate: int | None = None
+    is_by_id = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def cell(self, row: int) -> object:
+        """Bytes if it is encoded, None if it is empty, and never memory that the column keeps."""
+
+    def values(self) -> Values:
+        """All its cells, as for labels."""
+        return np.fromiter(map(self.cell, range(len(self))), object, len(self))
+
+    def names(self) -> Names | None:
+        """The name of each encoded file, if they have names."""
+        return None
+
+    def prepare(self) -> None:  # noqa: B027 (most have nothing to do)
+        """Do now what each worker would otherwise do for itself."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of what it has opened, apart from its storage."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`identity` changes with the content. It is None where nothing would show that."""
+
+    location: str
+    identity: str | None
+    columns: Mapping[str, Column]
+    storages: Sequence[Storage] = ()
+
+    @classmethod
+    def of(cls, storage: Storage, columns: Mapping[str, Column]) -> "Rows":
+        return cls(storage.location, storage.identity(), columns, [storage])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        """One after another."""
+        first = parts[0]
+        for part in parts:
+            if _outline(part) != _outline(first):
+                raise SourceError(
+                    f"{part.location} and {first.location} differ in their columns or classes: "
+                    f"{examples(list(part.columns), 20)} and {examples(list(first.columns), 20)}. "
+                    "Open only the files of one dataset."
+                )
+        if len(parts) == 1:
+            return first
+        return cls(
+            f"{first.location} and {len(parts) - 1:,} more",
+            digest(*(part.identity for part in parts)),
+            {name: _Joined(name, parts) for name in first.columns},
+            [storage for part in parts for storage in part.storages],
+        )
+
+    def close(self) -> None:
+        for column in self.columns.values():
+            column.close()
+        for storage in self.storages:
+            storage.close()
+
+
+def _outline(rows: Rows) -> dict[str, object]:
+    return {name: (one.shape, one.class_names) for name, one in rows.columns.items()}
+
+
+class _Joined(Column):
+    def __init__(self, name: str, parts: Sequence[Rows]) -> None:
+        self._files = parts
+        self._parts = [part.columns[name] for part in parts]
+        self._bounds = [0, *itertools.accumulate(map(len, self._parts))]
+        like = max(self._parts, key=len)
+        self.kind, self.shape, self.class_names = like.kind, like.shape, like.class_names
+        self.rate, self.is_by_id = like.rate, like.is_by_id
+
+    def __len__(self) -> int:
+        return self._bounds[-1]
+
+    def cell(self, row: int) -> object:
+        at = bisect.bisect_right(self._bounds, row) - 1
+        with self._using(at) as part:
+            return part.cell(row - self._bounds[at])
+
+    def values(self) -> Values:
+        found = []
+        for at in range(len(self._parts)):
+            with self._using(at) as part:
+                found.append(part.values())
+        if all(isinstance(one, Names) for one in found):
+            return Names.joined([Names.of(one) for one in found])
+        return np.concatenate(
+            [np.array(one, object) if isinstance(one, Names) else one for one in found]
+        )
+
+    def names(self) -> Names | None:
+        found = []
+        for at in range(len(self._parts)):
+            with self._using(at) as part:
+                if (names := part.names()) is None:
+                    return None
+                found.append(names)
+        return Names.joined(found)
+
+    def prepare(self) -> None:
+        for at in range(len(self._parts)):
+            with self._using(at) as part:
+                part.prepare()
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()
+
+    @contextlib.contextmanager
+    def _using(self, at: int) -> Iterator[Column]:
+        yield self._parts[at]
+        if at >= _MOST_OPEN:
+            for storage in self._files[at].storages:
+                storage.close()
+
+
+@contextlib.contextmanager
+def blaming(location: str, kind: str) -> Iterator[None]:
+    """Turn whatever a format's library raises about a file into a `SourceError`."""
+    try:
+        yield
+    except (StreamkitError, MemoryError):
+        raise
+    except Exception as error:
+        fault = " ".join(str(error).split())[:300] or type(error).__name__
+        raise SourceError(
+            f"{location} cannot be read as {kind} ({fault}). Download or write it again."
+        ) from error

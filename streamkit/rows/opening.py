@@ -1,0 +1,175 @@
+"""From what a user gives as a source to its rows, or to its files if it has no rows."""
+
+import os
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streamkit.downloads.hub.address import Repository
+from streamkit.downloads.hub.layout import ARCHIVES, ROW_FILES, Layout, is_table, layout_of
+from streamkit.errors import SourceError
+from streamkit.rows import arrays, arrow_columns, arrow_files, hdf5
+from streamkit.rows.columns import Rows
+from streamkit.sources import locate
+from streamkit.sources.fileset import FileSet
+from streamkit.sources.storage import Storage
+from streamkit.util.split_names import is_split
+from streamkit.util.text import examples
+
+_HDF5 = (".h5", ".hdf5", ".hdf", ".he5")
+ARRAY_FILES = (".npy", ".npz", *_HDF5)
+ALL_ROW_FILES = (*ROW_FILES, ".feather", *ARRAY_FILES)
+_README = "README.md"
+
+
+@dataclass(frozen=True)
+class Files:
+    """A source of files.
+
+    Attributes:
+        split: One that is still to be found among its folders.
+        repository: The one on the Hub that it comes from, if it does.
+        tables: The paths of that one's metadata tables for these files.
+        shared: Those of them that list other splits too.
+        classes: The class folders of all a repository's splits.
+    """
+
+    files: FileSet
+    split: str | None
+    repository: str | None = None
+    tables: Sequence[str] = ()
+    shared: Sequence[str] = ()
+    classes: Sequence[str] = ()
+
+
+def open_source(source: Any, split: str | None, config: str | None) -> Rows | Files:
+    """A folder or archive is always taken for files here. `rows_among` may then find rows in it."""
+    if repository := Repository.at(source):
+        return _from_the_hub(repository, split, config)
+    if arrays.is_array(source) or isinstance(source, Mapping):
+        named = source if isinstance(source, Mapping) else {"data": source}
+        return _arrays_of(arrays.rows_in_memory(named), split, config)
+    listed = source if isinstance(source, list | tuple) else [source]
+    if not (listed and all(map(_names_a_file_of_rows, listed))):
+        return Files(locate.open_files(source), split)
+    storages = [storage for one in listed for storage in locate.open_loose(one)]
+    if _name_of(storages[0]).endswith(ARRAY_FILES):
+        return _arrays_of(_rows_of(storages), split, config)
+    if split is not None or config is not None:
+        root = posixpath.dirname(posixpath.commonprefix([one.location for one in storages]))
+        by_name = {one.location[len(root) :].lstrip("/"): one for one in storages}
+        names = layout_of(list(by_name), b"", config, str(source)).files_of(split, str(source))
+        storages = [by_name[name] for name in names]
+    return _rows_of(storages)
+
+
+def layout_among(files: FileSet, config: str | None) -> tuple[FileSet, Layout] | None:
+    """If a folder or archive is made of Parquet or Arrow files: its root, and their splits."""
+    if len(files) and (wrapper := _wrapper(files)):
+        files = files.under(wrapper)
+    if not any(name.lower().endswith(ROW_FILES) and not is_table(name) for name in files.names):
+        return None
+    readme = files.read(_README) if files.find(_README) >= 0 else b""
+    layout = layout_of(files.names, readme, config, files.location)
+    names = [name for split in layout.splits.values() for name in split]
+    return (files, layout) if _are_rows(names) else None
+
+
+def rows_among(files: FileSet, split: str | None, config: str | None) -> Rows | None:
+    if (found := layout_among(files, config)) is None:
+        return None
+    files, layout = found
+    names = layout.files_of(split, files.location)
+    return _rows_of([files.storage_at(files.find(name)) for name in names])
+
+
+def _wrapper(files: FileSet) -> str:
+    """The folder that a zip of a whole repository wraps it in."""
+    top = files.names[0].partition("/")[0]
+    has_card = any(files.find(f"{top}/{name}") >= 0 for name in (_README, "dataset_dict.json"))
+    return top if has_card and files.names[-1].startswith(f"{top}/") else ""
+
+
+def _from_the_hub(repository: Repository, split: str | None, config: str | None) -> Rows | Files:
+    from streamkit.downloads.hub.snapshot import Snapshot  # requests is slow to import
+
+    snapshot, where = Snapshot.known(repository), str(repository)
+    layout = snapshot.layout(config)
+    names = layout.splits["train"] if not layout.is_divided else []
+    archives = [name for name in names if name.lower().endswith(ARCHIVES)]
+    if not archives:  # or the splits may be folders within them
+        names, split = layout.files_of(split, where), None
+        archives = [name for name in names if name.lower().endswith(ARCHIVES)]
+    snapshot.fetch(names)
+    folder = os.fspath(snapshot.folder)
+    files = locate.some_files_of(folder, sorted(names))
+    if _are_rows(names):
+        rows = _rows_of([files.storage_at(files.find(name)) for name in names])
+        return replace(rows, location=where)
+    tables = [name for name in names if is_table(name)]
+    shared = [name for name in tables if sum(name in one for one in layout.splits.values()) > 1]
+    if archives:
+        files = locate.open_files([f"{folder}/{name}" for name in archives])
+        folders = {part for name in files.names for part in name.split("/")[:-1]}
+        if split == "train" and not any(is_split(part, "train") for part in folders):
+            split = None
+        shared = shared if split is None else tables
+    tables, shared = ([f"{folder}/{name}" for name in some] for some in (tables, shared))
+    return Files(files, split, where, tables, shared, [] if archives else _class_folders(layout))
+
+
+def _class_folders(layout: Layout) -> list[str]:
+    """If each file lies in a folder for its class, within one for its split."""
+    paths = [name.split("/") for split in layout.splits.values() for name in split]
+    folders = {path[-2] if len(path) > 2 else "" for path in paths if not is_table(path[-1])}
+    is_by_class = layout.is_divided and "" not in folders and len(folders) > 1
+    return sorted(folders) if is_by_class and folders.isdisjoint(layout.splits) else []
+
+
+def _are_rows(names: Sequence[str]) -> bool:
+    return bool(names) and all(name.lower().endswith(ROW_FILES) for name in names)
+
+
+def _names_a_file_of_rows(location: object) -> bool:
+    if not isinstance(location, str | os.PathLike):
+        return False
+    text = os.fsdecode(location)
+    name = text.partition("?")[0] if "://" in text else text
+    return name.lower().endswith(ALL_ROW_FILES) and not os.path.isdir(os.path.expanduser(text))
+
+
+def _name_of(storage: Storage) -> str:
+    return storage.location.rstrip("#").lower()
+
+
+def _rows_of(storages: Sequence[Storage]) -> Rows:
+    parts = []
+    for storage in storages:
+        parts.append(rows_of_file(storage))
+        storage.close()  # there may be more files than descriptors
+    return Rows.joined(parts)
+
+
+def rows_of_file(storage: Storage) -> Rows:
+    name = _name_of(storage)
+    if storage.read(0, 23) == b"version https://git-lfs":
+        raise SourceError(f"{storage.location} is a Git LFS pointer. Run `git lfs pull`.")
+    if name.endswith(_HDF5):
+        return hdf5.rows_of_hdf5(storage)
+    if name.endswith(ARRAY_FILES):
+        return (arrays.rows_of_npy if name.endswith(".npy") else arrays.rows_of_npz)(storage)
+    kind = arrow_files.ParquetFile if name.endswith((".parquet", ".pq")) else arrow_files.IpcFile
+    return arrow_columns.rows_of(kind(storage))
+
+
+def _arrays_of(rows: Rows, split: str | None, config: str | None) -> Rows:
+    """A file's arrays, or those that have a split in their names, as ``x_train`` has."""
+    if config is not None:
+        raise SourceError(f"{rows.location} has no configs. Leave out config=.")
+    if split is None:
+        return rows
+    if not (own := {name: one for name, one in rows.columns.items() if is_split(name, split)}):
+        names = examples(list(rows.columns), 20)
+        raise SourceError(f"{rows.location} has no split {split!r}. Its arrays are {names}.")
+    return replace(rows, columns=own)

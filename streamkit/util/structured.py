@@ -1,0 +1,87 @@
+"""JSON, XML and YAML from users' files, within limits. Nothing in them is run or fetched."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+from xml.etree import ElementTree
+
+from streamkit.errors import LabelError, StreamkitError
+from streamkit.util.optional import require_package
+from streamkit.util.units import format_size
+
+LARGEST_JSON = 2 << 30
+LARGEST_OTHER = 16 << 20
+DEEPEST = 100
+
+# What a file holds is known only once it has been looked at.
+Parsed = Any
+
+
+def check_size(size: int, name: str) -> None:
+    """Call this before the file is read."""
+    if size > (most := LARGEST_JSON if name.lower().endswith(".json") else LARGEST_OTHER):
+        raise LabelError(
+            f"{name} is {format_size(size)}, and the limit for such a file is {format_size(most)}. "
+            "Check that it is the right one, or split it."
+        )
+
+
+def parse_json(data: bytes, name: str, hook: Callable[[Parsed], Parsed] | None = None) -> Parsed:
+    """`hook` is given each object, and may put something smaller in its place."""
+    with _blaming(name, "JSON"):
+        return json.loads(data, object_hook=hook)
+
+
+def parse_xml(data: bytes, name: str) -> ElementTree.Element:
+    with _blaming(name, "XML"):
+        parser = ElementTree.XMLParser(target=_ShallowTree())
+        parser.feed(data.lstrip())
+        root: ElementTree.Element = parser.close()
+        return root
+
+
+def parse_yaml(data: bytes, name: str) -> Parsed:
+    """Every value stays text, so that classes called ``no`` and ``001`` keep their names."""
+    yaml, depth = require_package("yaml"), 0
+    with _blaming(name, "YAML"):
+        for event in yaml.parse(data, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            _check_depth(depth)
+        return yaml.load(data, yaml.BaseLoader)
+
+
+class _ShallowTree(ElementTree.TreeBuilder):
+    _depth = 0
+
+    def doctype(self, *declaration: object) -> None:
+        raise ValueError("it has a DOCTYPE, which could expand without end; delete that line")
+
+    def start(self, tag: Any, attributes: dict[str, str], /) -> ElementTree.Element:
+        self._depth += 1
+        _check_depth(self._depth)
+        return super().start(tag, attributes)
+
+    def end(self, tag: str, /) -> ElementTree.Element:
+        self._depth -= 1
+        return super().end(tag)
+
+
+def _check_depth(depth: int) -> None:
+    if depth > DEEPEST:
+        raise ValueError(f"it is nested more than {DEEPEST} deep")
+
+
+@contextlib.contextmanager
+def _blaming(name: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (StreamkitError, MemoryError):
+        raise
+    except Exception as error:  # each parser has errors of its own
+        fault = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        fault = " ".join(fault.split())[:300]
+        raise LabelError(
+            f"{name} cannot be read as {kind} ({fault}). Correct it, or export it again."
+        ) from None

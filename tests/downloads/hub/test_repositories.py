@@ -1,0 +1,148 @@
+import random
+
+import pytest
+
+import streamkit as sk
+from streamkit.cli.commands import main
+from streamkit.downloads.hub.layout import layout_of
+from tests.data import images, write_zip
+from tests.hub import ADDRESS
+from tests.rows.tables import NAMES, has_the_pictures, parquet, table_of
+
+CARD = b"""---
+configs:
+- config_name: small
+  default: true
+  data_files:
+  - split: train
+    path: small/train-*
+  - split: extra
+    path: ["small/a.parquet", "small/b.parquet"]
+- config_name: 'no'
+  data_dir: large
+---
+<div>A dataset</div>"""
+
+
+def shards(first=0):
+    names = ["train-00000-of-00002", "train-00001-of-00002", "validation-00000-of-00001"]
+    files = {
+        f"data/{name}.parquet": parquet(table_of(4, first + 4 * n)) for n, name in enumerate(names)
+    }
+    return {".gitattributes": b"", "banner.png": b"x", **files}
+
+
+def test_one_split_is_fetched_pinned_and_opens_offline(hub, tmp_path):
+    hub.push(shards())
+    data = sk.ImageDataset(ADDRESS, split="train")
+    assert has_the_pictures(data, range(8)) and data.classes == NAMES
+    assert not any("validation" in path for path in hub.paths)
+    hub.push(shards(100))
+    assert has_the_pictures(sk.ImageDataset(ADDRESS, split="val"), range(8, 12))
+    folder = sk.download(ADDRESS, tmp_path)
+    assert has_the_pictures(sk.ImageDataset(folder, split="train"), range(100, 108))
+    hub.answer = lambda request: (503, {}, b"")
+    hub.paths.clear()
+    assert has_the_pictures(sk.ImageDataset(ADDRESS, split="validation"), range(108, 112))
+    assert sk.StreamDataset(ADDRESS, split="train")[1]["label"] == 101 % 3 and not hub.paths
+    assert sk.download(ADDRESS) == folder
+
+
+def test_configs_and_what_is_missing(hub, capsys):
+    names = ["small/train-0", "small/a", "small/b", "large/test/x", "large/train/x"]
+    files = {f"{name}.parquet": parquet(table_of(2, 2 * n)) for n, name in enumerate(names)}
+    hub.push({"README.md": CARD, **files})
+    assert has_the_pictures(sk.ImageDataset(ADDRESS, split="extra"), range(2, 6))
+    folder = sk.download(ADDRESS, config="no", split="test")
+    for source in (ADDRESS, folder):
+        assert has_the_pictures(sk.ImageDataset(source, config="no", split="test"), [6, 7])
+    assert has_the_pictures(sk.ImageDataset(f"{ADDRESS}/large/*/x.parquet"), range(6, 10))
+    for options, message in [
+        ({}, "has the splits 'train', 'extra'"),
+        ({"split": "test"}, "no split 'test'. Choose from 'train', 'extra'"),
+        ({"config": "big"}, "no config 'big'. Choose from 'small', 'no'"),
+    ]:
+        with pytest.raises(sk.SourceError, match=message):
+            sk.ImageDataset(ADDRESS, **options)
+    main(["inspect", ADDRESS])
+    assert len(eval(capsys.readouterr().out.splitlines()[-1].strip())) == 2
+
+
+def test_class_folders_are_numbered_alike_in_each_split(hub):
+    hub.push(images(["train/a/0.png", "train/b/1.png", "train/c #1/2.png", "test/c #1/3.png"]))
+    data = sk.ImageDataset(ADDRESS, split="test")
+    assert (data.classes, data.targets.tolist()) == (["a", "b", "c #1"], [2])
+
+
+@pytest.mark.parametrize("packing", ["loose", "a zip for each split", "one zip"])
+def test_images_with_a_metadata_table(hub, tmp_path, packing):
+    table = b"file_name,label,note\n1.png,owl,x\n0.png,emu,y\n"
+    files = {"train/metadata.csv": table, **images(["train/0.png", "train/1.png"])}
+    others = images(["test/5.png"])
+    if packing == "a zip for each split":
+        files = {"train.zip": write_zip(tmp_path / "a", files).read_bytes()}
+        others = {"test.zip": write_zip(tmp_path / "b", others).read_bytes()}
+    elif packing == "one zip":
+        files, others = {"all.zip": write_zip(tmp_path / "a", files | others).read_bytes()}, {}
+    hub.push(files | others)
+    data = sk.ImageDataset(ADDRESS, split="train")
+    assert (data.keys, data.targets.tolist()) == (["1.png", "0.png"], [1, 0])
+    assert len(sk.ImageDataset(ADDRESS, split="test")) == 1
+
+
+def test_a_gate_a_script_and_a_partial_copy(hub, monkeypatch):
+    hub.push({"name.py": b"raise SystemExit"})
+    hub.push({"default/partial-train/0000.parquet": parquet(table_of(2))}, "refs/convert/parquet")
+    hub.token = "secret"
+    with pytest.raises(sk.DownloadError, match="is gated.*accept its terms.*HF_TOKEN"):
+        sk.ImageDataset(ADDRESS)
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    with pytest.raises(sk.SourceError, match=f"loading script.*{ADDRESS}@~parquet"):
+        sk.ImageDataset(ADDRESS)
+    for split in ("train", None):
+        with pytest.raises(sk.SourceError, match="only part of the split 'train'.*5 GB"):
+            sk.ImageDataset(f"{ADDRESS}@~parquet", split=split)
+    assert len(sk.ImageDataset(f"{ADDRESS}@~parquet", split="partial-train")) == 2
+
+
+@pytest.mark.parametrize("path", ["../a.parquet", "/a.parquet", "a\\..\\b.parquet"])
+def test_a_listed_path_never_leaves_the_folder(hub, path):
+    hub.push({"a.parquet": b"", path: b"x"})
+    with pytest.raises(sk.DownloadError, match="out of its folder"):
+        sk.download(ADDRESS)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["data/train-00000-of-00001.csv", "data/odd_one-00000-of-00001.csv"],
+        ["training/a.csv", "dev/b.csv", "eval/c.csv"],
+        ["my_train_1.csv", "train2.csv", "test-a.csv", "contest.csv"],
+        ["a.csv", "strain/b.csv"],
+    ],
+)
+def test_splits_are_those_that_datasets_finds(tmp_path, names):
+    data_files = pytest.importorskip("datasets.data_files")
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    patterns = data_files.get_data_patterns(str(tmp_path))
+    theirs = data_files.DataFilesDict.from_patterns(patterns, str(tmp_path))
+    ours = layout_of(names, b"", None, "it").splits
+    assert {split: {str(tmp_path / name) for name in ours[split]} for split in ours} == {
+        split: set(paths) for split, paths in theirs.items()
+    }
+
+
+def test_fuzzed_cards_give_a_layout_or_our_error():
+    rng, lines = random.Random(0), CARD.split(b"\n")
+    pieces = [b"- ", b"[]", b"{}", b"path: {a: b}", b"*x", b"&x ", b"[", b"data_files: []", b"**"]
+    for _ in range(600):
+        spoilt = list(lines)
+        at = rng.randrange(1, len(lines) - 2)
+        spoilt[at] = spoilt[at][: rng.randrange(30)] + rng.choice(pieces)
+        try:
+            splits = layout_of(["small/a.parquet"], b"\n".join(spoilt), None, "it").splits
+            assert all(isinstance(split, str) for split in splits)
+        except sk.StreamkitError as error:
+            assert "it" in str(error)

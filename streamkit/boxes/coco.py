@@ -47,15 +47,16 @@ def chosen_among(documents: list[Document], request: Request) -> Document:
     def for_boxes(some: list[Document]) -> list[Document]:
         return [one for one in some if not _OTHER_TASKS.search(one.name)] or some
 
-    splits = sorted({places.split_of(label(one)) or label(one) for one in for_boxes(documents)})
+    names = (places.split_of(label(one)) or label(one) for one in for_boxes(documents))
+    splits = sorted({name.removeprefix("instances_") for name in names})
     if request.split is not None:
         documents = [one for one in documents if places.is_in_split(label(one), request.split)]
         if not documents:
             raise places.no_such_split(request.files, request.split, splits)
     if len(documents := for_boxes(documents)) > 1:
-        names = examples([one.name for one in documents], 20)
+        listed = examples([one.name for one in documents], 20)
         raise SourceError(
-            f"{request.files.location} has the annotations {names}. "
+            f"{request.files.location} has the annotations {listed}. "
             "Pass one's split as split=, or its path as annotations=."
         )
     return documents[0]

@@ -112,7 +112,7 @@ def _remedy_for(syntax: Dataset) -> str | None:
     try:
         usable = set(require_package("pydicom.pixels").get_decoder(syntax).available_plugins)
     except NotImplementedError:
-        return "No plugin decodes that. Convert it"
+        return "No plugin decodes that. Convert it" if syntax.is_transfer_syntax else None
     plugin = _PLUGINS.get(syntax.removeprefix(_SYNTAXES))
     if plugin and not (usable - {"pillow"} if syntax == _TWELVE_BITS else usable):
         return f"That needs a plugin. Run: pip install {plugin}"

@@ -21,6 +21,7 @@ from streamkit.memory.making import current_tab
 from streamkit.memory.sizing.walk import measure
 from streamkit.pipeline.batching import NotCached, PixelBatch
 from streamkit.pipeline.pipeline import Weight
+from streamkit.pipeline.weighing import size_of
 from streamkit.sampling.plan import BatchRequest, EpochPlan
 from streamkit.util import stopwatch
 from streamkit.util.interrupts import shielded
@@ -218,4 +219,4 @@ def _with_tail_done(batch: PixelBatch, images: torch.Tensor, copies: int) -> Rea
 
 
 def _size_of_rest(batch: PixelBatch) -> int:
-    return 0 if batch.collated else measure(batch.rest)[0]  # labels alone weigh nothing
+    return 0 if batch.collated else size_of(batch.rest)  # labels alone weigh nothing

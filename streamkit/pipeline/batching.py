@@ -125,14 +125,17 @@ class BatchRun:
         return self._stacked(made) or self._tails_one_by_one(made)
 
     def straight_from_cache(self) -> PixelBatch | None:
-        """The batch, if it lies in RAM and there is nothing to do for each sample."""
-        if self._relabels or not self._plan.is_only_tail:
+        """The batch, if it lies in RAM and nothing has to be done for each sample alone."""
+        crop = self._plan.padded_crop if self._seeds else None
+        if self._relabels or not (self._plan.is_only_tail or crop):
             return None
         images = self._in_place(self._rows)
         if images is None or (layout := images.layout()) is None:
             return None
+        if crop and not (layout.form == "pil" and crop.takes(layout.height, layout.width)):
+            return None
         extras = images.extras(layout.size)
-        if extras is None:
+        if extras is None or (crop and any(one.reduction for one in extras)):
             return None
         frames = [one.frame for one in extras] if self._labels is None else []
         if frames and not (_are_alike(frames) and all(map(self._plan.takes_as_stored, frames))):
@@ -140,7 +143,9 @@ class BatchRun:
         if (tail := self._plan.batch_tail(layout.form, layout.channels)) is None:
             return None
         self._count_hits(len(self._rows))
-        stack = images.stack(layout, self._planes_again)
+        stack: ImageStack = images.stack(layout, self._planes_again)
+        if crop and self._seeds:
+            stack = crop.over(stack, self._seeds.values)
         return self._pixel_batch(stack, tail, slice(None), frames)
 
     def _planes_again(self, positions: slice) -> np.ndarray:

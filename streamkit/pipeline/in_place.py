@@ -56,8 +56,12 @@ class CachedImages:
         if not np.count_nonzero(lengths - sizes):
             return [NO_EXTRAS] * len(offsets)
         bounds = zip((offsets + sizes).tolist(), (offsets + lengths).tolist(), strict=True)
-        pickles = [data[start:stop].copy() for start, stop in bounds]
-        return [entries.extras_from(one) for one in pickles] if self.intact else None
+        pickles = [data[start:stop].tobytes() for start, stop in bounds]
+        if not self.intact:
+            return None
+        # Most are only a label, of which there are few.
+        distinct = {one: entries.extras_from(np.frombuffer(one, np.uint8)) for one in set(pickles)}
+        return [distinct[one] for one in pickles]
 
     def stack(self, layout: Layout, remake: Callable[[slice], np.ndarray]) -> "CachedStack":
         data, offsets = self._found.data, self._found.offsets

@@ -8,6 +8,7 @@ import os
 import pickle
 import struct
 from collections.abc import Iterator
+from functools import cached_property
 from typing import BinaryIO
 
 import numpy as np
@@ -25,7 +26,8 @@ from streamkit.util.structured import Parsed
 
 # Text that takes no more bytes a row than this is kept in RAM.
 _SHORT = 256
-_BOUNDS = struct.Struct("<qq")
+_EXTENT = struct.Struct("<qq")
+_LOOKED_AT = 16
 
 
 def rows_of(file: GroupedFile) -> Rows:
@@ -127,22 +129,24 @@ class _Cells(Column):
         if self._copies is None:
             what = repr(self._leaf)
             self._copies = InflatedParts(self._file.storage, what, self._write, self._weigh)
-        start, stop = _BOUNDS.unpack(self._copies.read(group, 8 * at, _BOUNDS.size))
-        expect(2 * (stop - start), self._file.storage.location)
-        return self._copies.read(group, start, stop - start)
+        offset, count = _EXTENT.unpack(self._copies.read(group, _EXTENT.size * at, _EXTENT.size))
+        expect(2 * count, self._file.storage.location)
+        return self._copies.read(group, offset, count)
 
     def _weigh(self, group: int) -> int:
         return self._file.weight(group, self._leaf)
 
     def _write(self, group: int, out: BinaryIO) -> None:
-        """Where each cell starts, and then the cells."""
-        bounds = [out.seek(8 * (self._file.group_sizes[group] + 1))]
-        for piece in self._pieces(group):
-            for data in self._as_bytes(piece):
-                bounds.append(bounds[-1] + out.write(data))
-        out.seek(0)
-        out.write(np.array(bounds, "<i8").tobytes())
+        """The offset and length of each cell, and then the cells."""
+        out.seek(_EXTENT.size * self._file.group_sizes[group])
+        extents = self._write_cells(group, out)
         require_package("pyarrow").default_memory_pool().release_unused()
+        out.seek(0)
+        out.write(extents.astype("<i8").tobytes())
+
+    def _write_cells(self, group: int, out: BinaryIO) -> np.ndarray:
+        cells = (data for piece in self._pieces(group) for data in self._as_bytes(piece))
+        return np.array([(out.tell(), out.write(data)) for data in cells])
 
     def _as_bytes(self, piece: Arrow) -> Iterator[bytes]:
         return map(pickle.dumps, _as_python(piece))
@@ -155,19 +159,19 @@ class _Files(_Cells):
         super().__init__(file, leaf)
         self._paths = _Cells(file, (leaf[0], "path")) if len(leaf) > 1 else None
         self._extents: dict[int, np.ndarray | None] = {}
-        stated = {"Image": Kind.IMAGE, "Audio": Kind.AUDIO}.get(str(feature.get("_type")))
-        self.kind = stated or Kind.of_bytes(self._first())
+        self._stated = {"Image": Kind.IMAGE, "Audio": Kind.AUDIO}.get(str(feature.get("_type")))
         self.rate = rate if isinstance(rate := feature.get("sampling_rate"), int) else None
 
+    @cached_property
+    def kind(self) -> Kind:  # type: ignore[override]
+        some = filter(None, map(self._stored, range(min(len(self), _LOOKED_AT))))
+        return self._stated or Kind.of_bytes(next(some, b""))
+
+    def prepare(self) -> None:
+        """Each group waits until it is wanted."""
+
     def cell(self, row: int) -> object:
-        group, at = self._place(row)
-        if group not in self._extents:
-            self._extents[group] = self._file.extents(group, self._leaf)
-        if (extents := self._extents[group]) is None:
-            return bytes(self._copied(group, at)) or self._by_path(row)
-        offset, count = extents[at].tolist()
-        expect(2 * count, self._file.storage.location)
-        return read_exactly(self._file.storage, offset, count)
+        return self._stored(row) or self._by_path(row)
 
     def values(self) -> Values:
         return Column.values(self)
@@ -176,9 +180,22 @@ class _Files(_Cells):
         paths = self._paths.values() if self._paths is not None else None
         return paths if isinstance(paths, Names) else None
 
-    def _first(self) -> bytes:
-        pieces = (piece for group in self._groups()[:1] for piece in self._pieces(group))
-        return next((data for piece in pieces for data in self._as_bytes(piece) if data), b"")
+    def _stored(self, row: int) -> bytes:
+        group, at = self._place(row)
+        if group not in self._extents:
+            self._extents[group] = self._file.extents(group, self._leaf)
+        if (extents := self._extents[group]) is None:
+            return bytes(self._copied(group, at))
+        offset, count = extents[at].tolist()
+        expect(2 * count, self._file.storage.location)
+        return read_exactly(self._file.storage, offset, count)
+
+    def _write_cells(self, group: int, out: BinaryIO) -> np.ndarray:
+        start = out.tell()
+        if (extents := self._file.copy(group, self._leaf, out)) is not None:
+            return extents
+        out.seek(start)
+        return super()._write_cells(group, out)
 
     def _as_bytes(self, piece: Arrow) -> Iterator[bytes]:
         return (value.as_py() or b"" for value in piece)

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
 from streamkit.rows.columns import blaming
-from streamkit.rows.parquet_pages import locate_values
-from streamkit.sources import unpack
-from streamkit.sources.storage import Storage, as_file
+from streamkit.rows.parquet_pages import Body, Chunk
+from streamkit.sources.storage import Storage, as_file, read_exactly
+from streamkit.sources.unpack import is_on_local_disk, on_local_disk
 from streamkit.util.optional import require_package
 
 # One of pyarrow's objects. It has no type hints.
@@ -40,6 +40,10 @@ class GroupedFile(ABC):
     def extents(self, group: int, leaf: Leaf) -> np.ndarray | None:
         """The offset and length of each binary value, if they all lie in the file as they are."""
 
+    def copy(self, group: int, leaf: Leaf, out: BinaryIO) -> np.ndarray | None:
+        """Inflate binary values into `out`, if that takes less RAM than `pieces`. Gives extents."""
+        return None
+
 
 class ParquetFile(GroupedFile):
     def __init__(self, storage: Storage) -> None:
@@ -64,15 +68,45 @@ class ParquetFile(GroupedFile):
         return sum(chunks.column(at).total_uncompressed_size for at in inside)
 
     def extents(self, group: int, leaf: Leaf) -> np.ndarray | None:
+        chunk, codec = self._chunk(group, leaf)
+        if chunk is None or codec != "uncompressed":
+            return None
+        return chunk.locate(lambda at, size, _: Body(self.storage.read, at, at + size))
+
+    def copy(self, group: int, leaf: Leaf, out: BinaryIO) -> np.ndarray | None:
+        (chunk, codec), arrow = self._chunk(group, leaf), require_package("pyarrow")
+        most = self.weight(group, leaf)
+
+        whole = _mapped(self.storage) if is_on_local_disk(self.storage) else None
+
+        def unpack(at: int, size: int, inflated: int | None) -> Body:
+            # Mapped pages give way to anything, so then only what is inflated takes up RAM.
+            data = read_exactly(self.storage, at, size) if whole is None else whole[at : at + size]
+            if inflated is not None:
+                if inflated > most:
+                    raise ValueError
+                try:
+                    data = arrow.decompress(data, inflated, codec)
+                except (OSError, arrow.ArrowException):
+                    raise ValueError from None
+            start, plain = out.tell(), memoryview(data)
+            out.write(plain)
+            return Body(lambda at, count: bytes(plain[at - start :][:count]), start, out.tell())
+
+        return None if chunk is None else chunk.locate(unpack)
+
+    def _chunk(self, group: int, leaf: Leaf) -> tuple[Chunk | None, str]:
+        """If it is of bytes. And what it is compressed with."""
         assert self._footer is not None
-        at = self._paths.index(".".join(leaf))
-        chunk, column = self._group(group).column(at), self._footer.schema.column(at)
-        if chunk.compression != "UNCOMPRESSED" or chunk.has_dictionary_page or chunk.file_path:
-            return None
-        if column.physical_type != "BYTE_ARRAY" or chunk.data_page_offset < 0:
-            return None
-        place = chunk.data_page_offset, chunk.total_compressed_size, self.group_sizes[group]
-        return locate_values(self.storage.read, *place, has_levels=column.max_definition_level > 0)
+        with blaming(self.storage.location, "Parquet"):
+            at = self._paths.index(".".join(leaf))
+            stored, column = self._group(group).column(at), self._footer.schema.column(at)
+        start = stored.dictionary_page_offset or stored.data_page_offset
+        if column.physical_type != "BYTE_ARRAY" or stored.file_path or start < 0:
+            return None, ""
+        size, count = stored.total_compressed_size, self.group_sizes[group]
+        chunk = Chunk(self.storage.read, start, size, count, column.max_definition_level)
+        return chunk, stored.compression.lower().replace("lz4", "lz4_raw")
 
     def _group(self, group: int) -> Arrow:
         assert self._footer is not None
@@ -91,21 +125,21 @@ class IpcFile(GroupedFile):
     """
 
     def __init__(self, storage: Storage) -> None:
-        self.storage = unpack.on_local_disk(storage)
+        self.storage = on_local_disk(storage)
         with blaming(storage.location, "Arrow"):
-            self.schema = _reader(self._mapped()).schema
-            self.group_sizes = [sum(batch.num_rows for batch in _batches(self._mapped()))]
+            self.schema = _reader(_mapped(self.storage)).schema
+            self.group_sizes = [sum(batch.num_rows for batch in _batches(_mapped(self.storage)))]
 
     def pieces(self, group: int, leaf: Leaf) -> Iterator[Arrow]:
         with blaming(self.storage.location, "Arrow"):
-            for batch in _batches(self._mapped()):
+            for batch in _batches(_mapped(self.storage)):
                 yield _checked(batch, leaf)
 
     def weight(self, group: int, leaf: Leaf) -> int:
         return min(sum(piece.nbytes for piece in self.pieces(group, leaf)), self.storage.size)
 
     def extents(self, group: int, leaf: Leaf) -> np.ndarray | None:
-        arrow, whole, found = require_package("pyarrow"), self._mapped(), []
+        arrow, whole, found = require_package("pyarrow"), _mapped(self.storage), []
         with blaming(self.storage.location, "Arrow"):
             for piece in (_checked(batch, leaf) for batch in _batches(whole) if batch.num_rows):
                 width = {arrow.binary(): np.int32, arrow.large_binary(): np.int64}.get(piece.type)
@@ -118,10 +152,11 @@ class IpcFile(GroupedFile):
                 found.append(np.stack([start + bounds[:-1].astype(np.int64), np.diff(bounds)], 1))
         return np.concatenate(found) if found else None
 
-    def _mapped(self) -> Arrow:
-        self.storage.verify()
-        with require_package("pyarrow").memory_map(self.storage.address) as file:
-            return file.read_buffer()
+
+def _mapped(storage: Storage) -> Arrow:
+    storage.verify()
+    with require_package("pyarrow").memory_map(storage.address) as file:
+        return file.read_buffer()
 
 
 def _reader(whole: Arrow) -> Arrow:

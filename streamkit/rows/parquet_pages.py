@@ -1,112 +1,159 @@
-"""Where the values of an uncompressed Parquet column lie, which pyarrow does not tell.
+"""Where the values of a Parquet column of bytes lie, which pyarrow does not tell.
 
-With that, one image costs one read of its own size. Whatever is not understood here is left to
-pyarrow, which also reports any damage.
+With that, an uncompressed image costs one read of its own size, and a compressed column is
+inflated in the room of one page, where pyarrow holds over twice the whole group. Whatever is not
+understood here is left to pyarrow, which also reports any damage.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from streamkit.rows.thrift import Struct, count_in, read_struct, read_varint, struct_in
+
 # Reads `count` bytes at an offset, or fewer at the end of the file.
 Read = Callable[[int, int], bytes]
-Struct = dict[int, "int | Struct"]
 
-# The numbers that the format gives to its pages' fields and to their values.
-_TYPE, _SIZE, _HEADER_1, _HEADER_2 = 1, 3, 5, 8
-_PAGE_1, _PAGE_2 = 0, 3
-_COUNT, _ENCODING_1, _LEVEL_ENCODING_1, _ENCODING_2, _LEVELS_2 = 1, 2, 3, 4, (5, 6)
-_PLAIN, _RLE = 0, 3
-# And those of Thrift's compact protocol, in which the headers are written.
-_BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12
+# The numbers that the format gives to kinds of page, to encodings, and to the fields of headers.
+_DATA, _DICTIONARY, _DATA_2 = 0, 2, 3
+_PLAIN, _PLAIN_DICTIONARY, _RLE, _RLE_DICTIONARY = 0, 2, 3, 8
+_TYPE, _INFLATED_SIZE, _SIZE = 1, 2, 3
+_DETAILS = {_DATA: 5, _DICTIONARY: 7, _DATA_2: 8}
+_COUNT, _ENCODING, _LEVEL_ENCODING = 1, 2, 3
+_ENCODING_2, _LEVELS_SIZE_2, _IS_COMPRESSED_2 = 4, 5, 7
 _HEADER_SIZES = 64, 1 << 14  # without statistics, and with
-_DEEPEST = 4
 
 
-def locate_values(
-    read: Read, start: int, size: int, count: int, has_levels: bool
-) -> np.ndarray | None:
-    """The offset and length of each of `count` values, in a chunk of `size` bytes at `start`."""
-    found: list[int] = []
-    at, stop = start, start + size
-    try:
-        while at < stop:
-            header, at = _header_at(read, at)
-            end = at + _number(header, _SIZE)
-            values, at = _values_in(read, header, at, has_levels)
-            if not at <= end <= stop or 4 * values > end - at:
-                return None
-            for _ in range(values):
-                length = int.from_bytes(read(at, 4), "little")
-                found += at + 4, length
-                if (at := at + 4 + length) > end:  # some are null, and so are not stored
-                    return None
-            if at != end:
-                return None
-    except (LookupError, ValueError):
-        return None
-    return np.array(found, np.int64).reshape(-1, 2) if len(found) == 2 * count else None
+class Body(NamedTuple):
+    """A page's plain bytes, by their offsets in the file from which its values will be read."""
+
+    read: Read
+    start: int
+    stop: int
+
+    def rest(self) -> bytes:
+        return self.read(self.start, self.stop - self.start)
 
 
-def _values_in(read: Read, header: Struct, at: int, has_levels: bool) -> tuple[int, int]:
-    """How many values a page has, and where the first is."""
-    is_first_version = _number(header, _TYPE) == _PAGE_1
-    page = header[_HEADER_1 if is_first_version else _HEADER_2]
-    if isinstance(page, int) or header[_TYPE] not in (_PAGE_1, _PAGE_2):
-        raise ValueError
-    if page[_ENCODING_1 if is_first_version else _ENCODING_2] != _PLAIN:
-        raise ValueError
-    if not is_first_version:
-        at += sum(_number(page, field) for field in _LEVELS_2)
-    elif has_levels:
-        if page[_LEVEL_ENCODING_1] != _RLE:
-            raise ValueError
-        at += 4 + int.from_bytes(read(at, 4), "little")
-    return _number(page, _COUNT), at
+# From a page's offset, its size, and its size once inflated or None if it is not compressed.
+Unpack = Callable[[int, int, int | None], Body]
 
 
-def _number(struct: Struct, field: int) -> int:
-    if not isinstance(value := struct[field], int) or value < 0:
-        raise ValueError
-    return value
+@dataclass
+class Chunk:
+    """One group's part of a column. A value is there if its level is `deepest`, and else null."""
 
+    read: Read
+    start: int
+    size: int
+    count: int
+    deepest: int
 
-def _header_at(read: Read, at: int) -> tuple[Struct, int]:
-    """A page's header, and where it ends."""
-    for size in _HEADER_SIZES:
+    def locate(self, unpack: Unpack) -> np.ndarray | None:
+        """The offset and length of each value. Both are 0 for a null."""
+        found, dictionary = [], _NOTHING
+        at, stop, left = self.start, self.start + self.size, self.count
         try:
-            header, length = _struct(read(at, size), 0, 0)
-            return header, at + length
-        except IndexError:
-            continue
-    raise ValueError
+            while at < stop:
+                header, at = self._header_at(at)
+                if at + (size := count_in(header, _SIZE)) > stop:
+                    return None
+                details = struct_in(header, _DETAILS[count_in(header, _TYPE)])
+                if count_in(details, _COUNT) > left:
+                    return None
+                if header[_TYPE] == _DICTIONARY:
+                    body = unpack(at, size, count_in(header, _INFLATED_SIZE))
+                    dictionary = _plain_values(body, count_in(details, _COUNT))
+                    del body  # before the next is made
+                else:
+                    found.append(self._data_page(header, details, at, unpack, dictionary))
+                    left -= len(found[-1])
+                at += size
+        except (LookupError, ValueError):
+            return None
+        return None if left or not found else np.concatenate(found)
 
-
-def _struct(data: bytes, at: int, depth: int) -> tuple[Struct, int]:
-    """Its integers and inner structs, by their numbers."""
-    struct: Struct = {}
-    field = 0
-    while mark := data[at]:
-        step, kind = divmod(mark, 16)
-        field, at = field + step, at + 1
-        if not step or depth > _DEEPEST:
+    def _data_page(
+        self, header: Struct, details: Struct, at: int, unpack: Unpack, dictionary: np.ndarray
+    ) -> np.ndarray:
+        count, levels = count_in(details, _COUNT), b""
+        size, inflated = count_in(header, _SIZE), count_in(header, _INFLATED_SIZE)
+        if header[_TYPE] == _DATA_2:
+            encoding, skipped = details[_ENCODING_2], count_in(details, _LEVELS_SIZE_2)
+            if skipped > min(size, inflated):
+                raise ValueError
+            levels, is_compressed = self.read(at, skipped), details.get(_IS_COMPRESSED_2, True)
+            body = unpack(
+                at + skipped, size - skipped, inflated - skipped if is_compressed else None
+            )
+        else:
+            encoding, body = details[_ENCODING], unpack(at, size, inflated)
+            if self.deepest:
+                stop = body.start + 4 + int.from_bytes(body.read(body.start, 4), "little")
+                if details[_LEVEL_ENCODING] != _RLE or stop > body.stop:
+                    raise ValueError
+                levels = Body(body.read, body.start + 4, stop).rest()
+                body = body._replace(start=stop)
+        is_there = np.ones(count, bool)
+        if self.deepest:
+            is_there = _runs(levels, self.deepest.bit_length(), count) == self.deepest
+        found = np.zeros((count, 2), np.int64)
+        if encoding == _PLAIN:
+            found[is_there] = _plain_values(body, int(is_there.sum()))
+        elif encoding not in (_PLAIN_DICTIONARY, _RLE_DICTIONARY):
             raise ValueError
-        if kind == _STRUCT:
-            struct[field], at = _struct(data, at, depth + 1)
-        elif kind in _INTEGERS:
-            zigzag, at = _varint(data, at)
-            struct[field] = (zigzag >> 1) ^ -(zigzag & 1)
-        elif kind == _BINARY:
-            at = sum(_varint(data, at))
-        elif kind not in _BOOLEANS:
+        elif is_there.any():
+            indices = body.rest()
+            found[is_there] = dictionary[_runs(indices[1:], indices[0], int(is_there.sum()))]
+        return found
+
+    def _header_at(self, at: int) -> tuple[Struct, int]:
+        """A page's header, and where it ends."""
+        for size in _HEADER_SIZES:
+            try:
+                header, length = read_struct(self.read(at, size))
+                return header, at + length
+            except IndexError:
+                continue
+        raise ValueError
+
+
+_NOTHING = np.zeros((0, 2), np.int64)
+
+
+def _plain_values(body: Body, count: int) -> np.ndarray:
+    """Each is its length and then its bytes."""
+    found, at = [], body.start
+    for _ in range(count):
+        length = int.from_bytes(body.read(at, 4), "little")
+        found.append((at + 4, length))
+        if (at := at + 4 + length) > body.stop:
             raise ValueError
-    return struct, at + 1
+    if at != body.stop:
+        raise ValueError
+    return np.array(found, np.int64).reshape(-1, 2)
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for place in range(10):
-        value |= (data[at + place] & 0x7F) << 7 * place
-        if data[at + place] < 0x80:
-            return value, at + place + 1
-    raise ValueError
+def _runs(data: bytes, width: int, count: int) -> np.ndarray:
+    """Numbers of `width` bits, in runs that either repeat one or pack eight at a time."""
+    numbers, done, at = np.zeros(count, np.int64), 0, 0
+    if width > 32:
+        raise ValueError
+    while done < count and width:
+        header, at = read_varint(data, at)
+        length, is_packed = divmod(header, 2)
+        size = length * width if is_packed else -(-width // 8)
+        length = min(8 * length if is_packed else length, count - done)
+        if not length or (not is_packed and at + size > len(data)):
+            raise ValueError
+        if is_packed:
+            bits = np.unpackbits(np.frombuffer(data[at : at + size], np.uint8), bitorder="little")
+            numbers[done : done + length] = bits[: length * width].reshape(length, width) @ (
+                1 << np.arange(width)
+            )
+        else:
+            numbers[done : done + length] = int.from_bytes(data[at : at + size], "little")
+        done, at = done + length, at + size
+    return numbers

@@ -59,9 +59,14 @@ def spooled(member: Storage, pieces: Iterator[bytes]) -> LocalFile:
     return _once(member, "member", write)
 
 
-def on_local_disk(storage: Storage) -> LocalFile:
+def is_on_local_disk(storage: Storage) -> bool:
+    """Whether it is safe to map: on a network mount, a page that fails kills the process."""
+    return isinstance(storage, LocalFile) and not files.is_network(storage.address)
+
+
+def on_local_disk(storage: Storage) -> Storage:
     """For a library that maps a file: itself if it is on a local disk, and otherwise a copy."""
-    if isinstance(storage, LocalFile) and not files.is_network(storage.address):
+    if is_on_local_disk(storage):
         return storage
     starts = range(0, storage.size, _PIECE)
     pieces = (read_exactly(storage, at, min(_PIECE, storage.size - at)) for at in starts)

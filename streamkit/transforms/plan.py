@@ -73,9 +73,11 @@ class Plan:
         self.crop: BatchCrop | None = None
         if self.middle and options.draws_by_batch and not self.erasers:
             self.crop = self.middle[-1].batch_crop(self.middle[:-1], options.approximate)
+        can_pad = self.middle and not self.erasers
+        self.padded_crop = self.middle[0].padded_crop(self.middle[1:]) if can_pad else None
         self.spare_resolution = self._spare_resolution(options.fast)
         # The tail wants channels first, and every library wants them last.
-        self.wants_planes = not self.middle
+        self.wants_planes = not self.middle or self.padded_crop is not None
         self._own_fields = {name for step in self.steps for name in step.own_fields}
         # OpenCV is imported now, so that workers inherit it.
         on_kernels = options.fast and any(step.has_kernel for step in self.middle) and opencv()

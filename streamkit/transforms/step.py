@@ -10,6 +10,7 @@ import numpy as np
 
 from streamkit.decode.pixels import Pixels, restored
 from streamkit.decode.roles import Role
+from streamkit.transforms.padded_crop import PaddedCrop
 from streamkit.transforms.randomness import Binding, Draws, Streams
 from streamkit.transforms.sample import Sample
 from streamkit.transforms.tail import Patch, Tail
@@ -133,6 +134,10 @@ class Step:
 
     def batch_crop(self, before: Sequence["Step"], approximate: bool) -> BatchCrop | None:
         """What stands for the steps `before` and this one, if anything does."""
+        return None
+
+    def padded_crop(self, after: Sequence["Step"]) -> PaddedCrop | None:
+        """What stands for this step and those `after`, on a batch of PIL images of one size."""
         return None
 
 

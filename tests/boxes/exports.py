@@ -53,8 +53,9 @@ def yolo_rows(objects):
 
 def voc_xml(objects, size=(WIDTH, HEIGHT)):
     parts = [
-        f"<object><name>{NAMES[label]}</name><difficult>{label // 2 or ''}</difficult><bndbox><xmin>{x}.0"
-        f"</xmin><xmax>{right}</xmax><ymin>{y}</ymin><ymax>{bottom}</ymax></bndbox></object>"
+        f"<object><name>{NAMES[label]}</name><difficult>{label // 2 or ''}</difficult>"
+        f"<bndbox><xmin>{x}.0</xmin><xmax>{right}</xmax>"
+        f"<ymin>{y}</ymin><ymax>{bottom}</ymax></bndbox></object>"
         for label, x, y, right, bottom in objects
     ]
     stated = "<size><width>{}</width><height>{}</height></size>".format(*size)

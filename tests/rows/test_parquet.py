@@ -14,7 +14,8 @@ from torchvision import transforms as T
 
 import streamkit as sk
 from streamkit.memory import system
-from streamkit.rows import parquet_pages
+from streamkit.rows.arrow_files import ParquetFile
+from streamkit.sources.storage import LocalFile
 from tests.data import encoded, picture, sound, write_folder, write_zip
 from tests.forks import in_a_child
 from tests.hosting import hosting
@@ -30,7 +31,7 @@ WRITERS = {
     ),
     "second pages": ({**PLAIN, "data_page_version": "2.0", "write_page_checksum": True}, True),
     "zstd": ({"compression": "zstd", "use_dictionary": False}, False),
-    "dictionary": ({"compression": "none"}, False),
+    "dictionary": ({"compression": "none"}, True),
     "delta": ({**PLAIN, "column_encoding": {"image.bytes": "DELTA_LENGTH_BYTE_ARRAY"}}, False),
 }
 
@@ -198,30 +199,29 @@ def test_shards_must_agree_and_all_be_there(tmp_path):
         sk.ImageDataset(tmp_path)
 
 
-def test_fuzzed_pages_give_places_within_the_chunk_or_none():
-    rng, located = random.Random(0), 0
-    for version in ("1.0", "2.0"):
-        table = pa.table({"x": [rng.randbytes(rng.randrange(9)) for _ in range(20)]})
-        sound_file = parquet(
-            table, **PLAIN, data_page_version=version, write_batch_size=5, data_page_size=9
-        )
-        size = pq.read_metadata(io.BytesIO(sound_file)).row_group(0).column(0).total_compressed_size
-        for attempt in range(3000):
-            data = bytearray(sound_file)
-            for _ in range(attempt % 4):
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("codec", ["none", "snappy", "zstd", "gzip", "lz4"])
+def test_pages_give_pyarrows_values_and_fuzzed_ones_stay_within_bounds(tmp_path, codec, version):
+    rng = random.Random(0)
+    for attempt in range(24):
+        words = [None, *(rng.randbytes(rng.randrange(9)) for _ in range(rng.choice([1, 3, 300])))]
+        values = [word for word in rng.choices(words, k=40) for _ in range(rng.choice([1, 1, 20]))]
+        paging = {"write_batch_size": 64, "data_page_size": 99, "dictionary_pagesize_limit": 99}
+        options = {"compression": codec, "use_dictionary": bool(attempt % 3), **paging}
+        path = written(tmp_path, pa.table({"x": values}), data_page_version=version, **options)
+        whole = path.read_bytes()
+        size = pq.read_metadata(path).row_group(0).column(0).total_compressed_size
+        for changes in [0, *[1, 3] * 4]:
+            data = bytearray(whole)
+            for _ in range(changes):
                 data[4 + rng.randrange(size)] = rng.randrange(256)
-
-            def read(offset, count, data=data):
-                assert offset >= 0
-                return bytes(data[offset : offset + count])
-
-            found = parquet_pages.locate_values(read, 4, size, 20, has_levels=True)
-            if found is not None:
-                located += 1
-                assert found[0, 0] > 4 and found.sum(1).max() <= 4 + size
-            if attempt % 4 == 0:
-                assert [read(*place) for place in found] == table["x"].to_pylist()
-    assert located > 1500
+            path.write_bytes(data)
+            file, out = ParquetFile(LocalFile(str(path), "a")), io.BytesIO()
+            found = file.extents(0, ("x",)) if codec == "none" else file.copy(0, ("x",), out)
+            plain = bytes(data) if codec == "none" else out.getvalue()
+            assert found is None or 0 <= found.min() <= found.sum(1).max() <= len(plain)
+            if not changes:
+                assert [plain[at : at + count] for at, count in found] == [v or b"" for v in values]
 
 
 def test_real_files(corpus):

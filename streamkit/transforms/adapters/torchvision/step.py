@@ -37,6 +37,7 @@ from streamkit.transforms.kernels.batch_crop import DrawnCrop, RandomBox
 from streamkit.transforms.kernels.canvas import off_canvas, on_canvas, rgb_pixels
 from streamkit.transforms.kernels.resize import quickly_resized
 from streamkit.transforms.kernels.shrink import ShrinkForCrop
+from streamkit.transforms.padded_crop import PaddedCrop
 from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import has_channels_last
 from streamkit.transforms.step import BatchCrop, Step, Transform
@@ -119,6 +120,21 @@ class TorchvisionStep(Step):
             return None
         forms = {start: self.form_after(form) for start, form in forms.items()}
         return DrawnCrop((int(crop.size[0]), int(crop.size[1])), box, forms) if forms else None
+
+    def padded_crop(self, after: Sequence[Step]) -> PaddedCrop | None:
+        crop = self.transform
+        flips = [one for one in after if isinstance(one, TorchvisionStep) and one.kind in FLIPS]
+        if self.kind != "RandomCrop" or len(flips) < len(after) or crop.pad_if_needed:
+            return None
+        sides, fill = set(np.ravel(crop.padding).tolist()), crop.fill
+        padding = sides.pop()
+        is_even = not sides and isinstance(padding, int) and padding > 0
+        if not (
+            is_even and crop.padding_mode == "constant" and type(fill) is int and 0 <= fill < 256
+        ):
+            return None
+        chances = [("Vertical" in one.kind, one.transform.p) for one in flips]
+        return PaddedCrop((int(crop.size[0]), int(crop.size[1])), padding, fill, chances)
 
     def form_after(self, form: Form) -> Form:
         """How an image is held after a step that is cacheable or batchable."""

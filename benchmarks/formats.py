@@ -183,6 +183,7 @@ def coco(folder, images=118_000, polygons=860_000):
 
 
 if __name__ == "__main__":
+    loaded = sk.ImageDataset, sk.Loader  # importing is timed for neither side
     with tempfile.TemporaryDirectory() as scratch:
         {job.__name__: job for job in (parquet, memory, cifar, coco)}[sys.argv[1]](
             scratch, *sys.argv[2:]

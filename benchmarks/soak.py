@@ -1,13 +1,14 @@
 """Folds for half an hour, with interrupts, releases, budget changes and killed workers.
 
 Every batch is compared with what the transform gives as written. Memory, threads and descriptors
-are read after a first round of each kind, and again at the end.
+are read after a first round of each kind, and then at intervals.
 
 Usage: python -m benchmarks.soak [MINUTES]
 """
 
 import collections
 import contextlib
+import gc
 import itertools
 import os
 import random
@@ -28,6 +29,7 @@ from tests.hosting import hosting
 from tests.memory.probe import MIB, resident
 
 IMAGES = 600
+READINGS = 6
 STEPS = [T.Resize((64, 64)), T.RandomRotation((90, 90)), T.ToTensor()]
 TRANSFORMS = {
     "threads": T.Compose([STEPS[0], STEPS[2]]),
@@ -100,6 +102,7 @@ def holdings():
         "MiB": round(resident() / MIB),
         "threads": threading.active_count(),
         "descriptors": process.num_fds(),
+        "Python objects": len(gc.get_objects()),
         "workers": len(process.children()),
         "budget in use": sk.usage().cache + sk.usage().prefetch,
     }
@@ -110,7 +113,15 @@ def soak(jobs, minutes):
     for job in jobs:
         train(*job, collections.Counter())
     print("before:", holdings(), flush=True)
-    end = time.monotonic() + 60 * minutes
+    for part in range(1, READINGS + 1):
+        slowest = max(slowest, suffer(jobs, 60 * minutes / READINGS, counts, mischief))
+        print(f"after {minutes * part / READINGS:g} minutes:", holdings(), flush=True)
+    print(dict(counts), dict(mischief.done), f"slowest interrupt: {slowest:.2f} s")
+
+
+def suffer(jobs, seconds, counts, mischief):
+    """Gives the seconds that the slowest interrupt took to arrive."""
+    slowest, end = 0, time.monotonic() + seconds
     for job in itertools.takewhile(lambda _: time.monotonic() < end, itertools.cycle(jobs)):
         mischief.pressed_at = None
         try:
@@ -127,8 +138,7 @@ def soak(jobs, minutes):
                 raise AssertionError("an interrupt was lost")
         except KeyboardInterrupt:  # it came as the round was ending
             until_alone()
-    print("after: ", holdings())
-    print(dict(counts), dict(mischief.done), f"slowest interrupt: {slowest:.2f} s")
+    return slowest
 
 
 def until_alone():

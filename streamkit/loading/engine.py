@@ -134,13 +134,16 @@ class Engine:
         self._started = True
         options, coming = self._options, self._plan.rest(self._taken)
         in_processes = self._maker.plan_for(coming, self._trusts_the_cache)
-        in_processes |= bool(options.processes) and self._wants_processes(len(coming))
+        samples, weight = len(self._plan[self._taken].indices), self._maker.pipeline.weight
+        is_quick = not in_processes and self._is_quick(samples * weight.size, coming)
+        in_processes |= bool(options.processes) and self._wants_processes(
+            0 if is_quick else len(coming)
+        )
         count = options.processes if in_processes else options.workers
         if in_processes and options.worker_init is None and not options.persistent:
             count = min(count, len(self._plan))
-        samples, weight = len(self._plan[self._taken].indices), self._maker.pipeline.weight
         self._allowance.observe(samples * weight.size, samples * weight.scratch)
-        if not in_processes and self._is_quick(samples * weight.size, coming):
+        if is_quick and not in_processes:
             buffers = self._allowance.buffers
             self._quick = QuickBatches(self._maker, self._plan, self._taken, buffers)
             count = 0

@@ -33,8 +33,13 @@ class QuickBatches:
         if not self._found:
             return None
         batch, rows = self._found.popleft()
-        assert isinstance(batch.pixels, CachedStack)
-        if (pixels := batch.pixels.as_tensor(rows)) is None:
+        stack = batch.pixels
+        pixels = (
+            stack.as_tensor(rows)
+            if isinstance(stack, CachedStack)
+            else torch.from_numpy(stack[rows])
+        )
+        if pixels is None:
             return None
         if batch.flips is not None:
             pixels = torch.from_numpy(flip(pixels.numpy(), batch.flips[rows]))
@@ -49,7 +54,7 @@ class QuickBatches:
     def _look_up(self) -> None:
         pipeline = self._maker.pipeline
         # What comes with the image may be large, unless it is only a label.
-        count = 1 if pipeline.labels is None else _TOGETHER
+        count = _TOGETHER if pipeline.labels or pipeline.plan.padded_crop else 1
         steps = range(self._step, min(self._step + count, len(self._plan)))
         requests = [self._plan[step] for step in steps]
         indices = np.concatenate([request.indices for request in requests])
@@ -58,13 +63,15 @@ class QuickBatches:
         if whole is None:
             return
         self._step, start = steps.stop, 0
-        rest = with_rest_collated(whole).rest
         for request in requests:
             rows = slice(start, start + len(request.indices))
             if pipeline.labels is not None:
                 rest = [None, pipeline.labels.targets.many(pipeline.rows_at(request.indices))]
+            else:
+                assert isinstance(whole.rest, list)
+                rest = whole.rest[rows]
             batch = PixelBatch(
                 whole.pixels, whole.tail, whole.flips, rest, whole.path, whole.collated
             )
-            self._found.append((batch, rows))
+            self._found.append((with_rest_collated(batch), rows))
             start = rows.stop

@@ -118,6 +118,10 @@ def ledger() -> Ledger:
     return _known[0] if _known else _adopt(Ledger.create())
 
 
+def ledger_in(file: SharedFile) -> Ledger:
+    return _known[0] if _known and _known[0].file is file else Ledger(file)
+
+
 def join(handle: Handle) -> Ledger | None:
     """Open the ledger of the process that started this one, and adopt it if we have none."""
     if (file := SharedFile.attach(handle)) is None:

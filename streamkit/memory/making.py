@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from streamkit.memory.ledger import Ledger, ledger
+from streamkit.memory.ledger import ledger, ledger_in
 from streamkit.memory.pressure import require
 from streamkit.memory.shared import SharedFile
 from streamkit.memory.system import trim_heap
@@ -77,7 +77,7 @@ class Meter:
             raise stopping.Stopped
 
     def _has_room(self) -> bool:
-        book = Ledger(self._files[0])
+        book = ledger_in(self._files[0])
         ours = 0 if self._row is None else book.held[self._row]
         beyond_the_budget = self.account(self._header[_NEXT_STEP])[_DECODING].max()
         return bool(self._table.sum() - beyond_the_budget <= ours + book.room())

@@ -170,7 +170,7 @@ class Pipeline:
     def needs_only_tail(self, indices: np.ndarray) -> bool:
         """Whether these samples are all images in RAM, with no steps for each sample."""
         cache = self.stage.cache
-        if cache is None or not self.plan.is_only_tail:
+        if cache is None or not (self.plan.is_only_tail or self.plan.padded_crop):
             return False
         return cache.ram.are_tagged(self.records.slots(self.rows_at(indices)))
 

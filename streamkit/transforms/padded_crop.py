@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from streamkit.transforms.first_draws import agrees_with_torch, as_fractions, first_draws
 from streamkit.transforms.tail import ImageStack, flip
 
 
@@ -27,24 +28,13 @@ class PaddedCrop:
 
     def takes(self, height: int, width: int) -> bool:
         """Where there is one place only, the versions of torchvision differ in what they draw."""
-        return min(self._places(height, width)) > 1
+        draws_as_usual = agrees_with_torch() and torch.get_default_dtype() is torch.float32
+        return draws_as_usual and min(self._places(height, width)) > 1
 
     def over(self, images: ImageStack, seeds: np.ndarray) -> "_Cropped":
-        generator, (down, across) = torch.Generator(), self._places(*images.shape[2:])
-        corners = np.empty((len(seeds), 2), np.int64)
-        chances = np.empty((len(seeds), len(self.flips)), np.float32)
-        # Drawn into one place and copied, since making a tensor takes longer than filling it.
-        corner, chance = corners[0].copy(), chances[0].copy()
-        to_corner, to_chance = torch.from_numpy(corner), torch.from_numpy(chance)
-        for at, seed in enumerate(seeds.tolist()):
-            generator.manual_seed(seed)
-            if down == across:
-                to_corner.random_(0, down, generator=generator)
-            else:
-                to_corner[0].random_(0, down, generator=generator)
-                to_corner[1].random_(0, across, generator=generator)
-            to_chance.uniform_(generator=generator)
-            corners[at], chances[at] = corner, chance
+        words = first_draws(seeds, 2 + len(self.flips))
+        corners = words[:, :2].astype(np.int64) % self._places(*images.shape[2:])
+        chances = as_fractions(words[:, 2:])
         flips = np.zeros((len(seeds), 2), bool)
         for drawn, (is_vertical, probability) in zip(chances.T, self.flips, strict=True):
             flips[:, int(is_vertical)] ^= drawn < np.float32(probability)

@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.boxes.exports import export
 from tests.celeba import write_celeba
 from tests.data import archive_of, encoded, images, nifti, sound, write_folder, write_zip
+from tests.decode.test_dicom import slice_at
 from tests.hosting import hosting
 from tests.kernels import ROOT
+from tests.rows.tables import parquet, table_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -51,6 +54,9 @@ def write_inputs(folder):
     urban["metadata/UrbanSound8K.csv"] = table.encode()
     archive_of(write_folder(folder / "UrbanSound8K", urban), "gztar", folder)
     write_celeba(folder / "data/celeba", 200)
+    (folder / "train-0.parquet").write_bytes(parquet(table_of(12)))
+    write_zip(folder / "export.zip", export("roboflow yolo"))
+    write_zip(folder / "scans.zip", {f"one/{x}.dcm": slice_at(x) for x in range(4)})
     return folder
 
 
@@ -60,7 +66,8 @@ def inputs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
-def test_examples_run(page, inputs, tmp_path, monkeypatch):
+def test_examples_run(page, inputs, tmp_path, monkeypatch, hub):
+    hub.push({"data/train-00000-of-00001.parquet": (inputs / "train-0.parquet").read_bytes()})
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "content"))
     with hosting(inputs) as host:
         for code in examples(page):

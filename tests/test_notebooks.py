@@ -16,7 +16,9 @@ from nbclient import NotebookClient
 from tests.celeba import write_celeba
 from tests.data import archive_of, encoded, picture, write_folder, write_zip
 from tests.hosting import hosting
+from tests.hub import ADDRESS
 from tests.kernels import ROOT
+from tests.rows.tables import parquet, table_of
 
 NOTEBOOKS = {path.stem: path for path in (ROOT / "notebooks").glob("*.ipynb")}
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -95,6 +97,15 @@ def test_celeba(host, tmp_path):
     assert "480 faces to train on, 60 to validate" in text and "Attribute_31: accuracy" in text
     assert 0 < mebibytes(text, "Budget: cache") <= 16 and "of 16.0 MiB" in text
     assert WIDGET in kinds and "image/png" in kinds and not list(tmp_path.rglob("*.jpg"))
+
+
+def test_hub(hub, tmp_path):
+    splits = {"train": table_of(12), "validation": table_of(6)}
+    hub.push({f"data/{name}-00000-of-00001.parquet": parquet(one) for name, one in splits.items()})
+    small = {"MODEL": "test_resnet", "PRETRAINED": False, "SIZE": 32, "EPOCHS": 2}
+    text, kinds = execute("hub", tmp_path, DATASET=ADDRESS, **small)
+    assert "12 images of zebra, ant, moth" in text and "epoch 1: accuracy" in text
+    assert "12 decoded, 12 from the cache" in text and "image/png" in kinds
 
 
 def test_memory(flowers, tmp_path):

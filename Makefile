@@ -7,7 +7,7 @@ PYTHON_colab ?= python3.13
 PYTHON_oldest ?= python3.10
 SITE = 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test lint test-colab test-oldest bench speed
+.PHONY: demo test test-slow lint test-colab test-oldest bench speed
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -54,8 +54,10 @@ $(VENV)-%/.pinned: tests/%.txt pyproject.toml
 demo: $(VENV)/.base
 	$(BIN)/streamkit demo $(ARCHIVE)
 
-test: $(VENV)/.dev $(OLD)/.done
-	STREAMKIT_OLD_STACK=$(OLD)/bin/python $(BIN)/pytest -q -n 2 --dist loadfile
+test: CHOSEN = not slow
+test-slow: CHOSEN = slow
+test test-slow: $(VENV)/.dev $(OLD)/.done
+	STREAMKIT_OLD_STACK=$(OLD)/bin/python $(BIN)/pytest -q -n 2 --dist loadfile -m "$(CHOSEN)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

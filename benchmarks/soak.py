@@ -148,6 +148,8 @@ def until_alone():
 
 
 def main(minutes=30):
+    # A shell starts its background jobs with interrupts ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     pictures = [picture(number, (200, 150)) for number in range(IMAGES)]
     with tempfile.TemporaryDirectory() as folder, hosting(folder) as host:
         sk.configure(home=Path(folder, "home"))

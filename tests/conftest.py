@@ -1,5 +1,6 @@
 import math
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from streamkit.memory import registry
 from streamkit.memory.ledger import ledger
 from tests.data import class_images, write_zip
 from tests.hub import mock_hub
+
+# A shell starts its background jobs with interrupts ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -181,6 +181,7 @@ def test_five_folds_stay_flat_however_many_files(tmp_path):
     assert abs(peaks[1] - peaks[0]) <= 16
 
 
+@pytest.mark.slow
 def test_435_mb_samples_pack_and_load_with_no_tuning(tmp_path):
     code = """
         import json, sys, numpy as np, streamkit as sk

@@ -26,6 +26,7 @@ def held():
     return {holder.name: round(holder.ram / MB) for holder in release.scan_now().holders}
 
 
+@pytest.mark.slow
 def test_sizes_are_within_a_quarter_of_what_deleting_gives_back():
     pytest.importorskip("matplotlib"), pytest.importorskip("pandas")
     command = [sys.executable, ROOT / "tests/memory/leaks.py"]

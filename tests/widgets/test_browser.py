@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.widgets.browser import notebook_page, restart_and_reload, run, run_all, save_and_reload
 from tests.widgets.test_download import host  # noqa: F401
 
@@ -88,6 +90,7 @@ def errors_shown(page):
     )
 
 
+@pytest.mark.slow
 def test_a_plain_training_loop_a_narrow_window_and_old_outputs(kernel_python, tmp_path, request):
     classic = request.node.callspec.id == "colab"
     with notebook_page(kernel_python, classic, tmp_path, [*PLAIN_LOOP, "sk.monitor()"]) as page:
@@ -127,6 +130,7 @@ def test_a_plain_training_loop_a_narrow_window_and_old_outputs(kernel_python, tm
         assert not panel.count() and not errors_shown(page)
 
 
+@pytest.mark.slow
 def test_a_reload_during_training_leaves_the_panel_or_its_last_reading(
     kernel_python, tmp_path, request
 ):

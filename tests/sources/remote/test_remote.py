@@ -166,6 +166,7 @@ def test_worker_processes_share_the_blocks(host, tmp_path, make):
     assert host.sent <= 1.1 * path.stat().st_size
 
 
+@pytest.mark.slow
 def test_a_gigabyte_at_50_ms_a_request(host, tmp_path):
     image = encoded(picture(0), "JPEG").ljust(200_000, b"\0")
     with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:

@@ -62,6 +62,15 @@ def chosen_among(documents: list[Document], request: Request) -> Document:
     return documents[0]
 
 
+def check_split(document: Document, split: str | None) -> None:
+    label = "/".join(document.name.removesuffix(".json").split("/")[-2:])
+    if split is not None and places.split_of(label) and not places.is_in_split(label, split):
+        raise SourceError(
+            f"{document.location} is named for another split than {split!r}. Pass that split's "
+            "file as annotations=, or leave out split=."
+        )
+
+
 def read(document: Document, request: Request) -> Arrays:
     objects = _Objects(request.masks)
     content = parse_json(document.read(), document.location, objects.take)
@@ -136,7 +145,8 @@ def _finished(content: Parsed, objects: _Objects, document: Document, request: R
         collector.warnings.append(
             f"annotations of unlisted images are left out: {examples(strays, 3)}."
         )
-    members = _members([str(image["file_name"]) for image in images], document, request)
+    file_names = [str(image["file_name"]) for image in images]
+    members = _members(file_names, document, request, collector.warnings)
     for image, member in zip(images, members.tolist(), strict=True):
         owner, name = objects.owner_of(image["id"]), image["file_name"]
         fault = objects.faults.get(owner)
@@ -174,8 +184,10 @@ def _relabelled(content: Parsed, objects: _Objects, where: str) -> dict[int, str
     return dict(zip(labels, names.values(), strict=True))
 
 
-def _members(file_names: list[str], document: Document, request: Request) -> np.ndarray:
-    """Looked for beside the file, and then in its split, or else among all that are in no other."""
+def _members(
+    file_names: list[str], document: Document, request: Request, warnings: list[str]
+) -> np.ndarray:
+    """Looked for beside the file, and then in its split, or else among all the images."""
     names = request.files.names.take(request.images)
     folders = [posixpath.dirname(name) for name in names]
     label = document.name.removesuffix(".json")
@@ -193,4 +205,17 @@ def _members(file_names: list[str], document: Document, request: Request) -> np.
         if len(members) and (found < 0).all():
             at = Matcher(request.files.names.take(members), None).find(wanted)
             found = np.where(at < 0, at, members[np.maximum(at, 0)])
+    # A name with a folder of its own may lead out of that pool.
+    has_folder = np.array(["/" in name for name in file_names], bool)
+    if len(lost := np.flatnonzero((found < 0) & has_folder)):
+        for row, one in zip(lost, Matcher(names, None).find(wanted.take(lost)), strict=True):
+            if one >= 0 and f"/{names[one]}".endswith(f"/{file_names[row].removeprefix('./')}"):
+                found[row] = request.images[one]
+    bare = found[(found >= 0) & ~has_folder]
+    used = set(map(posixpath.dirname, request.files.names.take(bare)))
+    if split and (others := sorted(one for one in used if splits[one] not in (None, split))):
+        warnings.append(
+            f"{document.name} is for the split {split!r}, but its images were found only in "
+            f"{examples(others)}. Check that they are the ones it means."
+        )
     return found

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from streamkit.boxes import coco, table, voc, yolo
-from streamkit.boxes.places import Document, Request
+from streamkit.boxes.places import Document, NoSuchSplit, Request
 from streamkit.errors import SourceError
+from streamkit.rows.opening import Files
 from streamkit.sources import locate, nested
 from streamkit.sources.fileset import FileSet
 from streamkit.sources.index import saved
@@ -20,14 +21,13 @@ _ONE_FILE = (".json", ".yaml", ".yml", ".data")
 
 
 def annotations_of(
-    files: FileSet,
+    source: Files,
     find_images: Callable[[FileSet], np.ndarray],
     annotations: str | os.PathLike[str],
-    split: str | None,
     masks: bool,
 ) -> tuple[saved.Arrays, str]:
     """The arrays, and text that changes whenever they could."""
-    given = os.fsdecode(annotations)
+    files, split, given = source.files, source.split or source.fetched_for, os.fsdecode(annotations)
     kind, notes, document, version = given.lower(), files, None, ""
     if kind.endswith(_ONE_FILE):
         kind = "coco" if kind.endswith(".json") else "yolo"
@@ -36,11 +36,30 @@ def annotations_of(
         kind, notes = "auto", _folder(files, given)
 
     def build() -> saved.Arrays:
-        return _read(kind, document, Request(files, find_images(files), notes, split, masks))
+        request, chosen = Request(files, find_images(files), notes, split, masks), document
+        if source.beside and given.lower() in FORMATS:
+            request, chosen = _with_those_beside(request, source.beside)
+        try:
+            return _read(kind, chosen, request)
+        except NoSuchSplit:
+            if source.split is not None:
+                raise
+            # The files are already those of the split, and the annotations need not name it.
+            return _read(kind, chosen, request._replace(split=None))
 
     address = digest("boxes", os.path.abspath(files.location), given, split, masks)
-    identity = digest(table.VERSION, address, files.identity, notes.identity, version)
+    versions = [one.identity for one in (files, notes, source.beside) if one]
+    identity = digest(table.VERSION, address, versions, version, source.split)
     return saved.arrays_or_build(address, identity, build), identity
+
+
+def _with_those_beside(request: Request, beside: FileSet) -> tuple[Request, Document | None]:
+    """An archive's annotations may lie outside it, or only the ``data.yaml`` that names them."""
+    inside, outer = formats_in(request), request._replace(notes=beside)
+    if not inside:
+        return outer, None
+    lacks_names = inside == ["yolo"] and not yolo.settings_in(request)
+    return request, yolo.settings_in(outer) if lacks_names else None
 
 
 def formats_in(request: Request) -> list[str]:
@@ -61,6 +80,7 @@ def _read(kind: str, document: Document | None, request: Request) -> saved.Array
             )
         kind = next(iter(kinds), kind)
     if kind == "coco" and document:
+        coco.check_split(document, request.split)
         return coco.read(document, request)
     if kind == "coco" and (documents := coco.files_in(request)):
         return coco.read(coco.chosen_among(documents, request), request)

@@ -16,7 +16,7 @@ from streamkit.util.split_names import is_split, split_in
 from streamkit.util.text import examples
 
 # Folders that tell images from their annotations, and not one image from another.
-_BY_KIND = re.compile(r"(?<![^/])(jpeg)?(images?|imgs?|annotations?|labels?|xmls?)(?![^/])/?")
+_BY_KIND = re.compile(r"(?<![a-z])(jpeg)?(images?|imgs?|annotations?|labels?|xmls?)(?![a-z])")
 
 
 class Document(NamedTuple):
@@ -103,9 +103,13 @@ def several_splits(files: FileSet, names: Sequence[str]) -> SourceError:
     )
 
 
+class NoSuchSplit(SourceError):
+    pass
+
+
 def no_such_split(files: FileSet, split: str, names: Sequence[str]) -> SourceError:
     choices = f"Choose from {examples(names, 20)}" if names else "It has none. Leave out split="
-    return SourceError(f"{files.location} has no split {split!r}. {choices}.")
+    return NoSuchSplit(f"{files.location} has no split {split!r}. {choices}.")
 
 
 def pair_up(images: Sequence[str], notes: Sequence[str]) -> list[int | None]:
@@ -116,14 +120,17 @@ def pair_up(images: Sequence[str], notes: Sequence[str]) -> list[int | None]:
     found: list[int | None] = [None] * len(images)
     for key_of in (_place, _place_in_any_case, _stem_in_any_case):
         taken = set(found)
+        # A folder that mirrors one of images holds the annotations of no other.
+        mirrors = {_folder_of(notes[at]) for at in taken if at is not None}
         free = _by_key((key_of(name), at) for at, name in enumerate(notes) if at not in taken)
         lacking = _by_key((key_of(name), at) for at, name in enumerate(images) if found[at] is None)
         for key, namesakes in lacking.items():
             if len(own := free.get(key, [])) == 1 and (len(namesakes) == 1 or key_of is _place):
+                note, folder = notes[own[0]], _folder_of(notes[own[0]])
                 for image in namesakes:
-                    found[image] = (
-                        own[0] if _may_share_a_split(images[image], notes[own[0]]) else None
-                    )
+                    is_near = folder not in mirrors or _folder_of(images[image]).startswith(folder)
+                    if is_near and _may_share_a_split(images[image], note):
+                        found[image] = own[0]
     return found
 
 
@@ -152,8 +159,12 @@ def stem_of(name: str) -> str:
 
 
 def _place(name: str) -> str:
-    folder = _BY_KIND.sub("", f"{posixpath.dirname(name).lower()}/")
-    return f"{folder.strip('/')}/{stem_of(name)}"
+    return _folder_of(name) + stem_of(name)
+
+
+def _folder_of(name: str) -> str:
+    parts = _BY_KIND.sub("", posixpath.dirname(name).lower()).split("/")
+    return "".join(f"{kept}/" for part in parts if (kept := part.strip("-_ ")))
 
 
 def _place_in_any_case(name: str) -> str:

@@ -14,7 +14,7 @@ from streamkit.sources.index.saved import Arrays
 from streamkit.util.text import examples
 
 # Raise this whenever the same files would give other arrays.
-VERSION = 1
+VERSION = 2
 _EXTRAS = {"iscrowd": "B", "area": "f", "difficult": "B"}
 
 Box = Sequence[float]

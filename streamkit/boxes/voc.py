@@ -18,7 +18,7 @@ from streamkit.util.structured import parse_xml
 from streamkit.util.text import examples
 
 _CORNERS = "xmin", "ymin", "xmax", "ymax"
-_MASKS = re.compile(r"(^|/)segmentation\w*/", re.IGNORECASE)
+_MASKS = re.compile(r"(^|/)segmentation(class|object)\w*/", re.IGNORECASE)
 
 
 def has_files(request: Request) -> bool:
@@ -36,7 +36,8 @@ def read(documents: list[Document], request: Request) -> Arrays:
     are_photos = [not _MASKS.search(name) for name in request.files.names.take(request.images)]
     request = request._replace(images=request.images[are_photos])
     notes = _Notes(documents)
-    collector, chosen = notes.collector, set(_images_of_the_split(request).tolist())
+    collector = notes.collector
+    chosen = set(_images_of_the_split(request, collector.warnings).tolist())
     names = list(request.files.names.take(request.images))
     owners, bare = notes.owners_of(names), []
     for member, name, owner in zip(request.images.tolist(), names, owners, strict=True):
@@ -119,7 +120,7 @@ def _number(element: Element, path: str, default: float | None = None) -> float:
         raise ValueError(f"{path} is {text[:40]!r}, where a number is needed") from None
 
 
-def _images_of_the_split(request: Request) -> np.ndarray:
+def _images_of_the_split(request: Request, warnings: list[str]) -> np.ndarray:
     """By the lists in ``ImageSets/Main``, where those with a second column are of one class."""
     lists = collections.defaultdict(list)
     for document in request.documents(".txt"):
@@ -145,4 +146,9 @@ def _images_of_the_split(request: Request) -> np.ndarray:
             and not ids.isdisjoint((places.stem_of(name), posixpath.basename(name)))
             for name in names
         ]
+        present = names.take(wanted)
+        absent = ids.difference(map(places.stem_of, present), map(posixpath.basename, present))
+        if absent:
+            some = examples(sorted(absent), 3)
+            warnings.append(f"{document.name} lists {len(absent):,} missing images: {some}.")
     return np.asarray(request.images[wanted])

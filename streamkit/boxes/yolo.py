@@ -162,23 +162,25 @@ def _images_of_the_split(
         for key, value in settings.items()
         if key in SPLITS and value not in ("", "null", "~")
     }
-    lists = {
-        one.name: one for one in request.documents(".txt") if split_in(places.stem_of(one.name))
-    }
     if not entries:
-        entries = {places.stem_of(name): name for name in lists if "ImageSets/" not in name}
+        lists = {one.name for one in request.documents(".txt") if "ImageSets/" not in one.name}
+        lists -= {one.name for one in label_files(request)}
+        entries = {stem: name for name in sorted(lists) if split_in(stem := places.stem_of(name))}
     if request.split is None and len(entries) > 1:
         raise places.several_splits(request.files, list(entries))
     keys = [key for key in entries if request.split is None or is_split(key, request.split)]
     paths = entries[keys[0]] if keys else []
     root = document.folder if document and request.notes is request.files else ""
-    found = [
-        _listed(path, root, request, collector)
-        for path in (paths if isinstance(paths, list) else [paths])
-        if isinstance(path, str)
-    ]
-    if any(map(len, found)):
-        return np.unique(np.concatenate(found))
+    base = settings["path"] if isinstance(settings.get("path"), str) else ""
+    found = {}
+    for path in paths if isinstance(paths, list) else [paths]:
+        if isinstance(path, str):
+            within = _listed(posixpath.join(base, path), root, request, collector)
+            found[path] = within if len(within) else _listed(path, root, request, collector)
+    if any(map(len, found.values())):
+        if empty := [path for path, images in found.items() if not len(images)]:
+            collector.warnings.append(f"the split lists {examples(empty)}, which has no images.")
+        return np.unique(np.concatenate(list(found.values())))
     return request.images_of_the_split(others=entries)
 
 

@@ -21,6 +21,7 @@ from streamkit.records import layout
 from streamkit.records.detection import DetectionRecords
 from streamkit.records.image_labels import label_images
 from streamkit.records.split_folders import find_split
+from streamkit.rows.opening import Files
 from streamkit.sources.fileset import FileSet
 from streamkit.sources.locate import open_files
 from streamkit.tables.catalog import Catalog
@@ -69,7 +70,7 @@ def _for_boxes(source: FileSet) -> str | None:
         with contextlib.suppress(StreamkitError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             DetectionRecords(
-                source, kind, split=split, classes=None, masks=False, exif=None, drop=drop
+                Files(source, split), kind, classes=None, masks=False, exif=None, drop=drop
             )
             options = {
                 "annotations": kind != "auto" and kind,

@@ -73,9 +73,8 @@ class DetectionDataset(BaseDataset):
                 "with sk.StreamDataset."
             )
         records = DetectionRecords(
-            found.files,
+            found,
             annotations,
-            split=found.split,
             classes=classes,
             masks=bool(masks),
             exif=exif,

@@ -1,5 +1,6 @@
 """Images that are stored as bare numbers, as the rows of an array."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,11 @@ from streamkit.decode.resize import central_squares
 from streamkit.errors import SampleError, SourceError
 
 _CHANNELS = (1, 3, 4)
+# Floats up to this are meant as fractions: taken for levels, they would all be black.
+_FRACTIONS = 4
+# How far rounding may have taken a value beyond black or white.
+_SLACK = 0.001
+_DIM = 1 << 12
 
 
 def is_image_shape(shape: tuple[int, ...]) -> bool:
@@ -25,16 +31,20 @@ class ArrayImages(NamedTuple):
     @classmethod
     def like(cls, some: np.ndarray, name: str, options: ImageOptions) -> "ArrayImages":
         """From some of its rows."""
-        if some.dtype.kind == "u" and some.itemsize <= 2:
-            return cls(np.iinfo(some.dtype).max)
-        is_fractional = some.dtype.kind in "fb"
-        if is_fractional and options.keep_depth:
-            return cls(1)
         low, high = some.min(), some.max()
-        if low >= 0 and high <= 255:
-            return cls(1 if is_fractional and high <= 1 else 255)
+        if some.dtype.kind == "u" and some.itemsize <= 2:
+            if some.itemsize == 2 and 0 < high < _DIM and not options.keep_depth:
+                warnings.warn(
+                    f"{name} is uint16, where white is 65,535, but reaches only {high:,}, so it "
+                    "will look black. Pass keep_depth=True and scale it, or store it as uint8.",
+                    stacklevel=2,
+                )
+            return cls(np.iinfo(some.dtype).max)
         if options.keep_depth:
             return cls(1)
+        white = 1 if some.dtype.kind in "fb" and high <= _FRACTIONS else 255
+        if -_SLACK * white <= low and high <= (1 + _SLACK) * white:
+            return cls(white)
         raise SourceError(
             f"{name} has values from {low:g} to {high:g}, where pixels go from 0 to 1 or to 255. "
             "Pass keep_depth=True to get them as they are, as floats."
@@ -59,7 +69,7 @@ class ArrayImages(NamedTuple):
     def _levels(self, array: np.ndarray, name: str) -> np.ndarray:
         if array.dtype == np.uint8:
             return array
-        if not 0 <= array.min() <= array.max() <= self.white:
+        if not -_SLACK <= array.min() / self.white <= array.max() / self.white <= 1 + _SLACK:
             raise SampleError(
                 f"{name} has values from {array.min():g} to {array.max():g}, where the others "
                 f"go from 0 to {self.white}. Correct it, or pass keep_depth=True."

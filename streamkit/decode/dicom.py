@@ -126,14 +126,22 @@ def _rescaled(values: np.ndarray, dataset: Dataset, frame: int) -> np.ndarray:
     return values * _first(tags, "RescaleSlope", 1) + _first(tags, "RescaleIntercept", 0)
 
 
+def _looked_up(values: np.ndarray, table: Dataset, is_little_endian: bool) -> np.ndarray:
+    """Not by pydicom's ``apply_voi``, whose positions wrap at 256 in a table of 8-bit entries."""
+    count, first, bits = table.LUTDescriptor
+    entries = table.LUTData
+    if isinstance(entries, bytes):
+        width = 1 if len(entries) < 2 * (count or 1 << 16) else 2
+        entries = np.frombuffer(entries, f"{'<' if is_little_endian else '>'}u{width}")
+    positions = np.rint(values).astype(np.int64) - first
+    return np.asarray(np.take(entries, positions, mode="clip") / (2**bits - 1))
+
+
 def _windowed(values: np.ndarray, dataset: Dataset) -> np.ndarray:
     """By the file's table or its first window, or else over all that is not padding."""
     tags = described_in(dataset, 0, "FrameVOILUTSequence")
     if (tables := dataset.get("VOILUTSequence")) and tables[0].get("LUTData") is not None:
-        looked_up = require_package("pydicom.pixels").apply_voi(
-            np.rint(values).astype(np.int64), dataset
-        )
-        return np.asarray(looked_up / (2 ** tables[0].LUTDescriptor[2] - 1))
+        return _looked_up(values, tables[0], dataset.file_meta.TransferSyntaxUID.is_little_endian)
     centre, width = _first(tags, "WindowCenter", np.nan), _first(tags, "WindowWidth", 0)
     if width <= 0 or np.isnan(centre):
         is_padding = dataset.pixel_array == _first(dataset, "PixelPaddingValue", np.nan)

@@ -42,10 +42,10 @@ def download(
         snapshot = Snapshot.latest(
             repository, None if dest is None else Path(dest).expanduser(), headers
         )
-        layout = snapshot.layout(config)
+        layout = snapshot.layout(config, split)
         everything = list(dict.fromkeys(itertools.chain(*layout.splits.values())))
         names = everything if split is None else layout.files_of(split, str(repository))
-        snapshot.fetch(names, headers, connections, progress)
+        snapshot.fetch([*names, *layout.notes], headers, connections, progress)
         return snapshot.folder
     if split is not None or config is not None:
         raise ValueError("split= and config= are for hf://datasets/OWNER/NAME, not for one file.")

@@ -18,10 +18,10 @@ from streamkit.records.layout import classes_across, with_extension
 from streamkit.records.matching import Matched
 from streamkit.records.records import Records
 from streamkit.records.row_records import RowFields, RowImages, main_column
-from streamkit.records.split_folders import find_split
+from streamkit.records.split_folders import find_split, warn_of_own_numbers
 from streamkit.rows import arrays
 from streamkit.rows.columns import Column, Rows
-from streamkit.rows.opening import Files, open_source, rows_among
+from streamkit.rows.opening import Files, open_source, refuse_a_split_column, rows_among
 from streamkit.sources import locate
 from streamkit.sources.fileset import FileSet
 from streamkit.tables import joining
@@ -79,7 +79,8 @@ def image_records(
     if isinstance(found, Files) and may_hold_rows(found.files):
         found = rows_among(found.files, found.split, config) or found
     if isinstance(found, Rows):
-        return _row_images(found, row_choices.image_column(found, image), labelling, options)
+        records = _row_images(found, row_choices.image_column(found, image), labelling, options)
+        return _checked(records, split, labelling, found)
     if image is not None:
         raise SourceError(f"image= names a column, and {found.files.location} has none. Omit it.")
     files = found.files
@@ -88,7 +89,8 @@ def image_records(
         if labelling.classes is None and labelling.is_automatic:
             labelling = replace(labelling, classes=classes_across(files, folder, splits))
         files = files.under(folder)
-    return _image_files(files, _as_the_repository_says(found, files, labelling), options)
+    labelling = _as_the_repository_says(found, files, labelling)
+    return _checked(_image_files(files, labelling, options), found.fetched_for, labelling)
 
 
 def field_records(
@@ -110,7 +112,8 @@ def field_records(
     if isinstance(found, Rows):
         if grouped:
             raise ValueError("group_rows= is for files that a table lists, and not for columns.")
-        return _row_fields(found, fields, labelling, label_of, exif, same_size)
+        records = _row_fields(found, fields, labelling, label_of, exif, same_size)
+        return _checked(records, split, labelling, found)
     files = found.files
     if fields is None:
         raise SourceError(
@@ -146,6 +149,15 @@ def may_hold_rows(files: FileSet, extensions: tuple[str, ...] = ROW_FILES) -> bo
     return pictures == 0 or (pictures <= _ILLUSTRATIONS and files.find("README.md") >= 0)
 
 
+def _checked(
+    records: Records[Any], split: str | None, labelling: Labelling, rows: Rows | None = None
+) -> Records[Any]:
+    stated = [column.class_names for column in rows.columns.values()] if rows else []
+    if labelling.classes is None and list(records.catalog.classes) not in stated:
+        warn_of_own_numbers(records.name, split, records.catalog.classes)
+    return records
+
+
 def _image_files(
     files: FileSet, labelling: Labelling, options: ImageOptions, listed: np.ndarray | None = None
 ) -> ImageRecords:
@@ -172,8 +184,10 @@ def _as_the_repository_says(found: Files, files: FileSet, labelling: Labelling) 
     if not tables:
         return replace(labelling, classes=labelling.classes or found.classes or None)
     (table,) = tables
-    target = labelling.target
-    if target is None and "label" in joining.header_of(table, files, labelling.encoding):
+    target, header = labelling.target, joining.header_of(table, files, labelling.encoding)
+    if found.is_whole and found.fetched_for is not None:
+        refuse_a_split_column(header, found.repository)
+    if target is None and "label" in header:
         target = "label"
     return replace(
         labelling, given=table, target=target, drop=labelling.drop or table in found.shared
@@ -220,6 +234,8 @@ def _row_fields(
     else:
         stated = [name for name, column in rows.columns.items() if column.class_names]
         usual = stated[0] if len(stated) == 1 and target is None and not label_of else target
+        # The cell keeps the file's number, so the sample needs "target" for the new one.
+        target = target if labelling.classes is None else usual
         catalog = row_choices.labelled(rows, main, keys, usual, labelling.classes)
     if label_of is not None:
         values = [label_of(key) for key in catalog.keys]

@@ -19,7 +19,8 @@ from streamkit.errors import LabelError, SampleError, SourceError
 from streamkit.memory.making import expect
 from streamkit.records.layout import find_images
 from streamkit.records.records import FileColumn, Records
-from streamkit.sources.fileset import FileSet
+from streamkit.records.split_folders import warn_of_own_numbers
+from streamkit.rows.opening import Files
 from streamkit.sources.storage import digest
 from streamkit.tables.catalog import Catalog, Classes, class_list, integer_labels, number_classes
 from streamkit.util.optional import require_package
@@ -42,10 +43,9 @@ class DetectionRecords(Records[bytes]):
 
     def __init__(
         self,
-        files: FileSet,
+        source: Files,
         annotations: str | os.PathLike[str],
         *,
-        split: str | None,
         classes: Classes | None,
         masks: bool,
         exif: bool | None,
@@ -53,14 +53,18 @@ class DetectionRecords(Records[bytes]):
     ) -> None:
         if masks:
             require_package("pycocotools.mask")
+        files = source.files
         self.name = files.location
         self._files, self._exif = files, exif
-        self._arrays, self._version = annotations_of(files, find_images, annotations, split, masks)
+        self._arrays, self._version = annotations_of(source, find_images, annotations, masks)
         self._facts = Facts.of(self._arrays)
         self._report(drop)
         members = self._arrays["members"]
         self.file_columns = {"image": FileColumn(files, members, DECODERS["image"])}
         self._labels, names = self._numbered(class_list(classes))
+        is_alone = source.split is None and not source.is_whole
+        if classes is None and is_alone and self._facts.format == "Pascal VOC":
+            warn_of_own_numbers(self.name, source.fetched_for, names)
         keys = files.names.take(members)
         self._catalog = Catalog(keys, self._classes_held(len(names)), names)
 

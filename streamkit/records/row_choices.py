@@ -92,13 +92,19 @@ def beside(rows: Rows, main: Column, name: str) -> Column:
 def usual_target(rows: Rows, image: str, key: str | None) -> str | None:
     """The only column that could be the labels. None if there is none, and an error if several."""
     main = rows.columns[image]
-    others = {
+    near = {
         name: column
         for name, column in rows.columns.items()
-        if name not in (image, key) and len(column) == len(main) and not main.is_by_id
+        if name not in (image, key) and not main.is_by_id
         if not (column.kind.is_encoded or holds_images(column))
         if split_in(name) in (None, split_in(image)) or split_in(image) is None
     }
+    others = {name: column for name, column in near.items() if len(column) == len(main)}
+    if not others and (across := [name for name, one in near.items() if len(main) in one.shape]):
+        raise LabelError(
+            f"{across[0]!r} in {rows.location} has a column, and not a row, for each sample. If "
+            "it holds the labels, pass its transpose as labels=. Otherwise pass target=False."
+        )
     stated = [name for name, column in others.items() if column.class_names]
     by_name = [name for name in others if _LABEL.search(name)]
     candidates = stated or by_name or [name for name in others if not _ID.search(name)]
@@ -136,6 +142,8 @@ def targets_of(
     values, where = column.values(), f"Column {name!r} of {location}"
     if isinstance(values, np.ndarray) and values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "SU":
+        values = _as_text(np.char.decode(values) if values.dtype.kind == "S" else values)
     if column.kind is Kind.OTHER and isinstance(values, np.ndarray):
         if column.class_names:
             return _tags(values, column.class_names, classes, where)

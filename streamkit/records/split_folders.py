@@ -1,6 +1,8 @@
 """Sources that hold ``train/``, ``val/`` and the like."""
 
 import posixpath
+import warnings
+from collections.abc import Sequence
 
 from streamkit.errors import SourceError
 from streamkit.sources.fileset import FileSet
@@ -30,6 +32,17 @@ def find_split(source: FileSet, split: str) -> tuple[str, list[str]]:
     real = [one for one in folders if split_in(posixpath.basename(one))]
     choices = f"Its splits are {examples(real)}" if real else "It has no folders such as train/"
     raise SourceError(f"{source.location} has no split {split!r}. {choices}.")
+
+
+def warn_of_own_numbers(where: str, split: str | None, classes: Sequence[str]) -> None:
+    """For a split that is read alone: if it lacks a class, all later ones get another number."""
+    are_numbers = list(classes) == list(map(str, range(len(classes))))
+    if split is not None and split_in(split) != "train" and not are_numbers:
+        warnings.warn(
+            f"{where}: the {len(classes):,} classes of the split {split!r} are numbered by its "
+            "own names alone. Pass classes= those of the training split, so that both agree.",
+            stacklevel=5,
+        )
 
 
 def _folders(source: FileSet) -> list[str]:

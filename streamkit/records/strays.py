@@ -110,7 +110,7 @@ def warn_of_other_formats(source: FileSet, images: np.ndarray, root: str) -> Non
         extensions = sorted({posixpath.splitext(name)[1].lower() for name in left_out})
         warnings.warn(
             f"{source.location}: left out {len(left_out):,} files, since {examples(extensions)} is "
-            f"not an image format that is read: {examples(left_out, 2)}. A folder with only such "
+            f"not read beside these images: {examples(left_out, 2)}. A folder with only such "
             "files is no class. Convert them, or read them with sk.StreamDataset.",
             stacklevel=2,
         )

@@ -50,13 +50,13 @@ def _features(schema: Arrow) -> dict[str, Parsed]:
 
 def _column(file: GroupedFile, field: Arrow, feature: Parsed) -> Column:
     types, kind = require_package("pyarrow").types, field.type
+    kind = kind.value_type if types.is_dictionary(kind) else kind
     feature = feature[0] if isinstance(feature, list) and feature else feature
     feature = feature if isinstance(feature, dict) else {}
     is_file = types.is_struct(kind) and {one.name for one in kind} == {"bytes", "path"}
     if is_file or "binary" in str(kind).partition("<")[0]:
         return _Files(file, (field.name, "bytes") if is_file else (field.name,), feature)
     column = _Cells(file, (field.name,))
-    kind = kind.value_type if types.is_dictionary(kind) else kind
     is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
     if is_number or (_is_text(kind) and column.weight() <= _SHORT * len(column)):
         column.kind = Kind.SCALAR

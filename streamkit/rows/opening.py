@@ -2,14 +2,15 @@
 
 import os
 import posixpath
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from streamkit.downloads.hub.address import Repository
-from streamkit.downloads.hub.layout import ARCHIVES, ROW_FILES, Layout, is_table, layout_of
+from streamkit.downloads.hub.layout import ARCHIVES, ROW_FILES, Layout, is_note, is_table, layout_of
 from streamkit.errors import SourceError
-from streamkit.rows import arrays, arrow_columns, arrow_files, hdf5
+from streamkit.rows import arrays, arrow_columns, arrow_files, hdf5, partitions
 from streamkit.rows.columns import Rows
 from streamkit.sources import locate
 from streamkit.sources.fileset import FileSet
@@ -21,6 +22,7 @@ _HDF5 = (".h5", ".hdf5", ".hdf", ".he5")
 ARRAY_FILES = (".npy", ".npz", *_HDF5)
 ALL_ROW_FILES = (*ROW_FILES, ".feather", *ARRAY_FILES)
 _README = "README.md"
+_X_OR_Y = re.compile("^[xy]|[xy]$", re.IGNORECASE)  # as in "Xtrain" and "trainY"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class Files:
         tables: The paths of that one's metadata tables for these files.
         shared: Those of them that list other splits too.
         classes: The class folders of all a repository's splits.
+        fetched_for: The split that was asked of a repository. Its annotations may narrow that.
+        is_whole: No file's name set a split apart, so these are the files of them all.
+        beside: A repository's annotations that lie outside its archives.
     """
 
     files: FileSet
@@ -41,6 +46,9 @@ class Files:
     tables: Sequence[str] = ()
     shared: Sequence[str] = ()
     classes: Sequence[str] = ()
+    fetched_for: str | None = None
+    is_whole: bool = False
+    beside: FileSet | None = None
 
 
 def open_source(source: Any, split: str | None, config: str | None) -> Rows | Files:
@@ -59,8 +67,9 @@ def open_source(source: Any, split: str | None, config: str | None) -> Rows | Fi
     if split is not None or config is not None:
         root = posixpath.dirname(posixpath.commonprefix([one.location for one in storages]))
         by_name = {one.location[len(root) :].lstrip("/"): one for one in storages}
-        names = layout_of(list(by_name), b"", config, str(source)).files_of(split, str(source))
-        storages = [by_name[name] for name in names]
+        layout = layout_of(list(by_name), b"", config, str(source))
+        storages = [by_name[name] for name in layout.files_of(split, str(source))]
+        return _rows_of_a_split(storages, layout, split)
     return _rows_of(storages)
 
 
@@ -81,7 +90,7 @@ def rows_among(files: FileSet, split: str | None, config: str | None) -> Rows | 
         return None
     files, layout = found
     names = layout.files_of(split, files.location)
-    return _rows_of([files.storage_at(files.find(name)) for name in names])
+    return _rows_of_a_split([files.storage_at(files.find(name)) for name in names], layout, split)
 
 
 def _wrapper(files: FileSet) -> str:
@@ -95,34 +104,53 @@ def _from_the_hub(repository: Repository, split: str | None, config: str | None)
     from streamkit.downloads.hub.snapshot import Snapshot  # requests is slow to import
 
     snapshot, where = Snapshot.known(repository), str(repository)
-    layout = snapshot.layout(config)
-    names = layout.splits["train"] if not layout.is_divided else []
-    archives = [name for name in names if name.lower().endswith(ARCHIVES)]
-    if not archives:  # or the splits may be folders within them
-        names, split = layout.files_of(split, where), None
-        archives = [name for name in names if name.lower().endswith(ARCHIVES)]
-    snapshot.fetch(names)
+    layout = snapshot.layout(config, split)
+    # Where no file's name sets a split apart, folders in an archive or annotations may.
+    is_whole = not layout.is_divided and not _are_rows(layout.splits["train"])
+    names = layout.files_of(None if is_whole else split, where)
+    snapshot.fetch([*names, *layout.notes])
     folder = os.fspath(snapshot.folder)
-    files = locate.some_files_of(folder, sorted(names))
+    files = locate.some_files_of(folder, sorted({*names, *layout.notes}))
     if _are_rows(names):
-        rows = _rows_of([files.storage_at(files.find(name)) for name in names])
-        return replace(rows, location=where)
+        storages = [files.storage_at(files.find(name)) for name in names]
+        return replace(_rows_of_a_split(storages, layout, split), location=where)
+    if is_whole and split is not None:
+        _refuse_a_table_for_each_split(files, split, where)
     tables = [name for name in names if is_table(name)]
     shared = [name for name in tables if sum(name in one for one in layout.splits.values()) > 1]
-    if archives:
-        files = locate.open_files([f"{folder}/{name}" for name in archives])
-        folders = {part for name in files.names for part in name.split("/")[:-1]}
-        if split == "train" and not any(is_split(part, "train") for part in folders):
-            split = None
-        shared = shared if split is None else tables
-    tables, shared = ([f"{folder}/{name}" for name in some] for some in (tables, shared))
-    return Files(files, split, where, tables, shared, [] if archives else _class_folders(layout))
+    beside = None
+    if archives := [name for name in names if name.lower().endswith(ARCHIVES)]:
+        beside, files = files, locate.open_files([f"{folder}/{name}" for name in archives])
+    to_find = split if is_whole else None
+    folders = {part for name in files.names for part in name.split("/")[:-1]}
+    if to_find == "train" and not any(is_split(part, "train") for part in folders):
+        to_find = None
+    return Files(
+        files,
+        to_find,
+        where,
+        tables=[f"{folder}/{name}" for name in tables],
+        shared=[f"{folder}/{name}" for name in (tables if to_find else shared)],
+        classes=[] if archives else _class_folders(layout),
+        fetched_for=split,
+        is_whole=is_whole and to_find is None,
+        beside=beside,
+    )
+
+
+def _refuse_a_table_for_each_split(files: FileSet, split: str, where: str) -> None:
+    tables = [name for name in files.names if name.lower().endswith((".csv", ".tsv", ".jsonl"))]
+    if own := [name for name in tables if is_split(name, split)]:
+        raise SourceError(
+            f"{where} lists its split {split!r} in a table. Leave out split=, and pass "
+            f"{own[0]!r} as labels=, or to sk.StreamDataset as table=."
+        )
 
 
 def _class_folders(layout: Layout) -> list[str]:
     """If each file lies in a folder for its class, within one for its split."""
     paths = [name.split("/") for split in layout.splits.values() for name in split]
-    folders = {path[-2] if len(path) > 2 else "" for path in paths if not is_table(path[-1])}
+    folders = {path[-2] if len(path) > 2 else "" for path in paths if not is_note(path[-1])}
     is_by_class = layout.is_divided and "" not in folders and len(folders) > 1
     return sorted(folders) if is_by_class and folders.isdisjoint(layout.splits) else []
 
@@ -143,12 +171,27 @@ def _name_of(storage: Storage) -> str:
     return storage.location.rstrip("#").lower()
 
 
+def _rows_of_a_split(storages: Sequence[Storage], layout: Layout, split: str | None) -> Rows:
+    rows = _rows_of(storages)
+    if split is not None and not layout.is_divided:
+        refuse_a_split_column(rows.columns, rows.location)
+    return rows
+
+
+def refuse_a_split_column(columns: Iterable[str], where: str) -> None:
+    if found := [name for name in columns if name.lower() == "split"]:
+        raise SourceError(
+            f"{where} keeps its splits in the column {found[0]!r}, and split= only picks files. "
+            "Leave out split=, and pick the rows with torch.utils.data.Subset."
+        )
+
+
 def _rows_of(storages: Sequence[Storage]) -> Rows:
     parts = []
     for storage in storages:
         parts.append(rows_of_file(storage))
         storage.close()  # there may be more files than descriptors
-    return Rows.joined(parts)
+    return Rows.joined(partitions.with_their_columns(parts))
 
 
 def rows_of_file(storage: Storage) -> Rows:
@@ -169,7 +212,12 @@ def _arrays_of(rows: Rows, split: str | None, config: str | None) -> Rows:
         raise SourceError(f"{rows.location} has no configs. Leave out config=.")
     if split is None:
         return rows
-    if not (own := {name: one for name, one in rows.columns.items() if is_split(name, split)}):
+    own = {
+        name: column
+        for name, column in rows.columns.items()
+        if is_split(name, split) or is_split(_X_OR_Y.sub("", name), split)
+    }
+    if not own:
         names = examples(list(rows.columns), 20)
         raise SourceError(f"{rows.location} has no split {split!r}. Its arrays are {names}.")
     return replace(rows, columns=own)

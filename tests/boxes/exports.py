@@ -2,6 +2,8 @@
 
 import json
 
+import torch
+
 from tests.data import encoded, picture
 
 WIDTH, HEIGHT = 80, 64
@@ -11,6 +13,11 @@ OBJECTS = {
     "valid": {"a": [(2, 20, 32, 60, 48)]},
 }
 PHOTO = encoded(picture(0, (WIDTH, HEIGHT)))
+
+
+def objects_in(data):
+    rows = (torch.column_stack([target["labels"], target["boxes"]]) for _, target in data)
+    return [[tuple(row) for row in one.round(decimals=3).tolist()] for one in rows]
 
 
 def each_image():
@@ -89,6 +96,7 @@ LAYOUTS = {
     "roboflow coco": ("test/{split}/{name}.png", "test/{split}/_annotations.coco.json"),
     "yolo": ("set/images/{split}/{name}.png", "set/labels/{split}/{name}.txt"),
     "roboflow yolo": ("{split}/images/{name}.png", "{split}/labels/{name}.txt"),
+    "suffixed yolo": ("{split}_images/{name}.png", "{split}_labels/{name}.txt"),
     "darknet": ("obj_data/{name}.png", "obj_data/{name}.txt"),
     "voc": ("VOC2007/JPEGImages/{name}.png", "VOC2007/Annotations/{name}.xml"),
     "roboflow voc": ("{split}/{name}.png", "{split}/{name}.xml"),
@@ -107,6 +115,7 @@ EXTRAS = {
         "data.yaml": b"train: ../train/images\nval: ../valid/images\nnames: [cat, dog, no]",
         "README.roboflow.txt": b"1 2 3 4 5",
     },
+    "suffixed yolo": {"classes.txt": b"cat\ndog\nno"},
     "darknet": {
         "obj.data": b"train = data/train.txt\nvalid = data/valid.txt\nnames = x",
         "obj.names": b"cat\ndog\nno\n",

@@ -13,15 +13,19 @@ import streamkit as sk
 from streamkit.cli.commands import main
 from streamkit.util import structured
 from tests.boxes import exports
-from tests.boxes.exports import NAMES, OBJECTS, PHOTO, coco_json, export, voc_xml
+from tests.boxes.exports import (
+    NAMES,
+    OBJECTS,
+    PHOTO,
+    coco_json,
+    export,
+    objects_in,
+    voc_xml,
+    yolo_rows,
+)
 from tests.data import encoded, picture, write_folder, write_zip
 
 ONE = {"a": [(1, 0, 0, 20, 16)]}
-
-
-def objects_in(data):
-    rows = (torch.column_stack([target["labels"], target["boxes"]]) for _, target in data)
-    return [[tuple(row) for row in one.round(decimals=3).tolist()] for one in rows]
 
 
 def coco_with(tmp_path, change, **options):
@@ -223,3 +227,42 @@ def test_real_exports(corpus):
         [4, 5, 6, 7],
     ]
     assert totals("voc/datumaro", split="test")[:2] == (1, 0)
+
+
+def test_coco_says_when_it_is_given_another_splits_files(tmp_path):
+    write_folder(tmp_path, {"train/a.png": PHOTO, "notes/instances_val.json": coco_json(ONE)})
+    with pytest.warns(UserWarning, match="found only in 'train'"):
+        sk.DetectionDataset(tmp_path, split="val")
+    with pytest.raises(sk.SourceError, match="another split than 'train'"):
+        sk.DetectionDataset(tmp_path, "notes/instances_val.json", split="train")
+
+
+def test_coco_names_may_span_folders(tmp_path):
+    notes = coco_json({**ONE, "sub/b": []})
+    write_folder(tmp_path, {"a.png": PHOTO, "sub/b.png": PHOTO, "a.json": notes})
+    assert sorted(sk.DetectionDataset(tmp_path).keys) == ["a.png", "sub/b.png"]
+
+
+def test_a_label_file_whose_image_is_gone_goes_to_no_namesake(tmp_path):
+    files = {"images/a/train_1.png": PHOTO, "images/b/train_2.png": PHOTO}
+    rows = {f"labels/a/train_{n}.txt": yolo_rows(ONE["a"]) for n in (1, 2)}
+    with pytest.warns(UserWarning, match="1 annotation files have no image"):
+        data = sk.DetectionDataset(write_folder(tmp_path, files | rows))
+    assert objects_in(data) == [ONE["a"], []]
+
+
+def test_yolo_follows_path_and_says_what_a_split_lacks(tmp_path):
+    files = {"data.yaml": b"path: fold2\ntrain: [images/train, gone]\nnames: [a, b]"}
+    for fold in ("fold1", "fold2"):
+        files[f"{fold}/images/train/a.png"] = PHOTO
+        files[f"{fold}/labels/train/a.txt"] = yolo_rows(ONE["a"])
+    with pytest.warns(UserWarning, match="lists 'gone', which has no images"):
+        data = sk.DetectionDataset(write_folder(tmp_path, files), split="train")
+    assert data.keys == ["fold2/images/train/a.png"]
+
+
+def test_voc_says_what_a_split_lacks(tmp_path):
+    files = {f"Segmentation_data/{name}": data for name, data in export("voc").items()}
+    files["Segmentation_data/VOC2007/ImageSets/Main/train.txt"] += b"gone\n"
+    with pytest.warns(UserWarning, match="lists 1 missing images: 'gone'"):
+        assert len(sk.DetectionDataset(write_folder(tmp_path, files), split="train")) == 3

@@ -149,3 +149,12 @@ def test_real_files(corpus):
     for key, fault in {"98892003/MR1": "3 series", "98892003/MR700": "orientations"}.items():
         with pytest.raises(sk.SampleError, match=fault):
             values("dicomdirtests/{key}/*", key)
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_long_lookup_table(tmp_path, bits):
+    (table,), entries = tags(), np.arange(4096) * (2**bits - 1) // 4095
+    table.add_new("LUTDescriptor", "US", [4096, 0, bits])
+    table.add_new("LUTData", "OW", entries.astype("<u2").tobytes())
+    data = sk.ImageDataset(write_folder(tmp_path, {"a.dcm": dicom(VOILUTSequence=[table])}))
+    assert data[0][0][0].flatten().tolist() == [0, 0, 6, 12, 18 + bits // 16, 62]

@@ -180,3 +180,26 @@ def test_real_files(corpus):
         sk.StreamDataset(corpus / "hdf5/jhdf/lz4_datasets.hdf5")
     with pytest.raises(sk.SourceError, match="no columns or arrays"):
         sk.StreamDataset(corpus / "hdf5/jhdf/test_userblock_earliest.hdf5")
+
+
+def test_an_array_never_turns_black_in_silence():
+    fractions = IMAGES / np.float32(255)
+    fractions[0, 0, 0] = 1.0000001
+    assert torch.equal(sk.ImageDataset(fractions)[1][0], sk.ImageDataset(IMAGES)[1][0])
+    with pytest.raises(sk.SourceError, match="has values from 0 to 1.3"):
+        sk.ImageDataset(fractions * 1.3)
+    with pytest.warns(UserWarning, match="will look black"):
+        sk.ImageDataset(IMAGES.astype(np.uint16))
+    blank_at_first = np.zeros((70, 2, 2), np.int16)
+    blank_at_first[69] = 1000
+    assert sk.ImageDataset(blank_at_first, keep_depth=True)[69][0].max() == 1000
+
+
+@pytest.mark.parametrize("kind", ["S", "U"])
+def test_labels_of_other_names_and_shapes(tmp_path, kind):
+    words = np.array(["b", "a"] * 20, kind)[:, None]
+    np.savez(tmp_path / "a.npz", trainX=IMAGES, trainY=words, testX=IMAGES, testY=LABELS[None])
+    data = sk.ImageDataset(tmp_path / "a.npz", split="train")
+    assert (data.classes, data.targets.tolist()) == (["a", "b"], [1, 0] * 20)
+    with pytest.raises(sk.LabelError, match="'testY'.*transpose"):
+        sk.ImageDataset(tmp_path / "a.npz", split="test")

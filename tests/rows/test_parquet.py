@@ -236,3 +236,30 @@ def test_real_files(corpus):
             for name, value in theirs.items():
                 ours = data[row][name]
                 assert (ours.tolist() if isinstance(ours, np.ndarray) else ours) == value, path
+
+
+def test_labels_in_the_names_of_folders(tmp_path):
+    table = table_of(6).replace_schema_metadata()
+    pq.write_to_dataset(table, tmp_path / "run=7", partition_cols=["label"])
+    assert has_the_pictures(sk.ImageDataset(tmp_path), [0, 3, 1, 4, 2, 5])
+
+
+def test_images_stored_as_a_dictionary(tmp_path):
+    table = table_of(3)
+    files = table["image"].combine_chunks().field("bytes").dictionary_encode()
+    pq.write_table(pa.table({"image": files, "label": table["label"]}), tmp_path / "a.parquet")
+    assert has_the_pictures(sk.ImageDataset(tmp_path / "a.parquet"), range(3))
+
+
+def test_renumbered_classes_reach_the_sample(tmp_path):
+    pq.write_table(table_of(3), tmp_path / "a.parquet")
+    data = sk.StreamDataset(tmp_path / "a.parquet", classes=["nothing", *NAMES])
+    assert [sample["target"] for sample in data] == data.targets.tolist() == [1, 2, 3]
+
+
+def test_text_labels_of_another_split_ask_for_classes(tmp_path):
+    for split, words in (("train", ["a", "b"]), ("test", ["b", "b"])):
+        table = pa.table({"image": table_of(2)["image"], "label": words})
+        pq.write_table(table, tmp_path / f"{split}.parquet")
+    with pytest.warns(UserWarning, match="its own names alone"):
+        sk.ImageDataset(tmp_path, split="test")

@@ -4,7 +4,7 @@ import collections
 import posixpath
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from streamkit.errors import SourceError
@@ -15,6 +15,8 @@ from streamkit.util.text import examples
 ROW_FILES = (".parquet", ".pq", ".arrow")
 ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
 TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+# Files that describe samples, and are none themselves.
+_NOTES = (".json", ".jsonl", ".yaml", ".yml", ".xml", ".txt", ".csv", ".tsv", ".names", ".data")
 
 _NO_DATA = re.compile(
     r"(^|/)(\.|__|cache-\w+\.arrow$)|\.(md|py|ipynb)$|(^|/)LICENSE[^/]*$"
@@ -30,15 +32,24 @@ _KEYWORDS = {
 }
 # Pictures beside files of rows are for the README, if there are no more of them than this.
 _ILLUSTRATIONS = 20
+_FEW = 5
 
 Splits = dict[str, list[str]]
 
 
 class Layout(NamedTuple):
-    """`is_divided` is False where nothing names a split, so that all files count as "train"."""
+    """A config's files, by split.
+
+    Attributes:
+        is_divided: False where nothing names a split, so that all files count as "train".
+        notes: Annotations and tables that lie in no split, and may describe any.
+        left_out: Other files that lie in no split.
+    """
 
     splits: Splits
     is_divided: bool = True
+    notes: Sequence[str] = ()
+    left_out: Sequence[str] = ()
 
     def files_of(self, split: str | None, where: str) -> list[str]:
         names = list(self.splits)
@@ -53,6 +64,13 @@ class Layout(NamedTuple):
         if not self.splits[found]:
             raise SourceError(f"{where} lacks the files of its split {found!r}. Fetch them.")
         _warn_of_missing_shards(self.splits[found], where)
+        if len(self.left_out) > min(_FEW, len(self.splits[found]) // 2):
+            warnings.warn(
+                f"{where}: left out {len(self.left_out):,} files that are in no split: "
+                f"{examples(self.left_out, 3)}. To read them too, end the path with a glob such "
+                "as /** and leave out split=.",
+                stacklevel=2,
+            )
         return self.splits[found]
 
 
@@ -60,13 +78,18 @@ def layout_of(names: Sequence[str], readme: bytes, config: str | None, where: st
     data = [name for name in names if not _NO_DATA.search(name)]
     if declared := _declared_configs(readme, where):
         default = next((name for name, one in declared.items() if _is_default(one)), None)
-        return _as_declared(declared[_chosen(list(declared), default, config, where)], data, where)
-    data = _of_the_main_kind(data)
-    if data and all(map(_CONVERTED.fullmatch, data)):
-        configs = _grouped(data, _CONVERTED, 1)
+        chosen = declared[_chosen(list(declared), default, config, where)]
+        layout = _as_declared(chosen, data, where)
+        return _with_notes(layout, data) if len(declared) == 1 else layout
+    main = _of_the_main_kind(data)
+    if main and all(map(_CONVERTED.fullmatch, main)):
+        configs = _grouped(main, _CONVERTED, 1)
         return Layout(_grouped(configs[_chosen(list(configs), None, config, where)], _CONVERTED, 2))
     _chosen(["default"], None, config, where)
-    return _by_names(data, "")
+    if sum(name.lower().endswith(".xml") for name in main) > 1:
+        # Pascal VOC's classes are numbered over all its splits, so all are fetched.
+        return Layout({"train": main}, is_divided=False)
+    return _with_notes(_by_names(main, ""), data)
 
 
 def is_table(name: str) -> bool:
@@ -142,28 +165,51 @@ def _of_the_main_kind(data: list[str]) -> list[str]:
     return data
 
 
+def _with_notes(layout: Layout, data: list[str]) -> Layout:
+    placed = set().union(*layout.splits.values())
+    if all(name.lower().endswith(ROW_FILES) for name in placed):
+        return layout
+    return layout._replace(notes=[name for name in data if name not in placed and is_note(name)])
+
+
+def is_note(name: str) -> bool:
+    return name.lower().endswith(_NOTES) or is_table(name)
+
+
 def _by_names(data: list[str], folder: str) -> Layout:
     """The first of these rules that finds a split wins."""
     skipped = 0 if folder in ("", ".") else len(folder) + 1
-    rules = [
-        lambda name: (shard := _SHARD.fullmatch(name) or _SAVED.fullmatch(name)) and shard[1],
-        lambda name: _keyword_in(posixpath.dirname(name)),
+    samples = {name for name in data if not is_note(name)} or set(data)
+    # A folder around them all, such as "train_test_split", decides only if nothing in it does.
+    wrapper = posixpath.commonprefix(list(samples)).rpartition("/")[0]
+    are_rows = all(name.lower().endswith(ROW_FILES + ARCHIVES) for name in samples)
+    rules: list[Callable[[str], str | None]] = [
+        lambda name: _split_of_shard(name[skipped:]),
+        lambda name: _keyword_in(posixpath.dirname(name.removeprefix(wrapper))),
+        lambda name: _keyword_in(posixpath.basename(name)) if are_rows else None,
+        lambda name: _keyword_in(posixpath.dirname(name[skipped:])),
         lambda name: _keyword_in(posixpath.basename(name)),
     ]
     for rule in rules:
         splits = collections.defaultdict(list)
         for name in data:
-            splits[rule(name[skipped:])].append(name)
-        others = splits.pop(None, [])
+            splits[rule(name)].append(name)
+        tables = list(filter(is_table, splits[None]))
+        left_out = [name for name in splits.pop(None) if name in samples]
+        found = {str(split): own + tables for split, own in splits.items() if samples & set(own)}
         # A photograph called "train" among many is no split.
-        if splits and len(others) <= max(_ILLUSTRATIONS, len(data) // 2):
-            tables = list(filter(is_table, others))
-            return Layout({str(split): own + tables for split, own in splits.items()})
+        if found and len(left_out) <= max(_ILLUSTRATIONS, len(samples) // 2):
+            return Layout(found, left_out=left_out)
     return Layout({"train": data}, is_divided=False)
 
 
+def _split_of_shard(name: str) -> str | None:
+    shard = _SHARD.fullmatch(name) or _SAVED.fullmatch(name)
+    return shard[1] if shard else None
+
+
 def _keyword_in(path: str) -> str | None:
-    words = re.split(r"[-._ 0-9/]+", path.lower())
+    words = re.split(r"[-._= 0-9/]+", path.lower())
     return next((_KEYWORDS[word] for word in words if word in _KEYWORDS), None)
 
 

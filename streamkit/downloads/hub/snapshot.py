@@ -48,10 +48,13 @@ class Snapshot:
         folder = root / f"{repository.name.replace('/', '--')}-{listing.commit[:12]}"
         return cls(repository, listing, folder.absolute())
 
-    def layout(self, config: str | None) -> Layout:
+    def layout(self, config: str | None, split: str | None = None) -> Layout:
         names, where = list(self.listing.files), str(self.repository)
         if self.repository.pattern:
-            return Layout({"train": matching(names, self.repository.pattern)}, is_divided=False)
+            matches = matching(names, self.repository.pattern)
+            if split is None:
+                return Layout({"train": matches}, is_divided=False)
+            return layout_of(matches, b"", None, where)
         script = f"{self.repository.name.partition('/')[2]}.py"
         if script in names and "configs:" not in self.listing.readme:
             raise SourceError(

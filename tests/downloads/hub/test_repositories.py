@@ -1,10 +1,12 @@
 import random
+import warnings
 
 import pytest
 
 import streamkit as sk
 from streamkit.cli.commands import main
 from streamkit.downloads.hub.layout import layout_of
+from tests.boxes.exports import LAYOUTS, OBJECTS, export, objects_in
 from tests.data import images, write_zip
 from tests.hub import ADDRESS
 from tests.rows.tables import NAMES, has_the_pictures, parquet, table_of
@@ -146,3 +148,88 @@ def test_fuzzed_cards_give_a_layout_or_our_error():
             assert all(isinstance(split, str) for split in splits)
         except sk.StreamkitError as error:
             assert "it" in str(error)
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_export_of_boxes_keeps_its_splits_and_names(hub, tmp_path, layout, zipped):
+    files = export(layout)
+    hub.push({"all.zip": write_zip(tmp_path / "a", files).read_bytes()} if zipped else files)
+    for split, name in (("train", "train"), ("val", "valid")):
+        data = sk.DetectionDataset(ADDRESS, split=split)
+        assert objects_in(data) == list(OBJECTS[name].values())
+        assert data.classes == ["cat", "dog", "no"]
+
+
+@pytest.mark.parametrize("layout", ["coco", "roboflow yolo"])
+def test_annotations_beside_a_zip_of_each_split(hub, tmp_path, layout):
+    files = export(layout)
+    for split in OBJECTS:
+        own = {name: files.pop(name) for name in list(files) if name.startswith(split)}
+        files[f"{split}.zip"] = write_zip(tmp_path / split, own).read_bytes()
+    hub.push(files)
+    data = sk.DetectionDataset(ADDRESS, split="train", classes=["nothing", "cat", "dog", "no"])
+    assert [target["labels"].tolist() for _, target in data] == [[1, 3], [], [2]]
+
+
+@pytest.mark.parametrize(
+    "path, glob",
+    [
+        ("data/{}-00000-of-00001.parquet", "/data/*.parquet"),
+        ("split={}/0.parquet", ""),
+        ("train_test_split/{}/0.parquet", ""),
+        ("train_test_split/{}.parquet", ""),
+    ],
+)
+def test_a_split_has_no_rows_of_another(hub, path, glob):
+    tables = {"train": table_of(3), "test": table_of(2, 3)}
+    hub.push({path.format(split): parquet(table) for split, table in tables.items()})
+    assert has_the_pictures(sk.ImageDataset(ADDRESS + glob, split="train"), range(3))
+    assert has_the_pictures(sk.ImageDataset(ADDRESS + glob, split="test"), [3, 4])
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.parquet": parquet(table_of(2, split=["train", "test"]))},
+        {"metadata.csv": b"file_name,label,split\n0.png,a,train\n", **images(["0.png"])},
+    ],
+)
+def test_a_column_of_splits_is_not_passed_over(hub, files):
+    hub.push(files)
+    with pytest.raises(sk.SourceError, match="splits in the column 'split'"):
+        sk.ImageDataset(ADDRESS, split="train")
+
+
+def test_a_table_for_each_split_beside_one_zip(hub, tmp_path):
+    archive = write_zip(tmp_path / "a", images(["0.png", "1.png", "2.png"])).read_bytes()
+    hub.push({"images.zip": archive, "train.csv": b"id,label\n2.png,b\n0.png,a\n"})
+    with pytest.raises(sk.SourceError, match="pass 'train.csv' as labels="):
+        sk.ImageDataset(ADDRESS, split="train")
+    assert sk.ImageDataset(ADDRESS, labels="train.csv").keys == ["2.png", "0.png"]
+
+
+def test_a_class_called_train_does_not_hide_the_others(hub):
+    hub.push(images([f"{name}/{n}.png" for name in ("car", "train") for n in range(3)]))
+    with pytest.warns(UserWarning, match="left out 3 files that are in no split"):
+        sk.ImageDataset(ADDRESS)
+    assert sk.ImageDataset(f"{ADDRESS}/**").classes == ["car", "train"]
+
+
+def test_a_split_that_numbers_its_own_classes_says_so(hub, tmp_path):
+    parts = {"train": ["a/0.png", "b/1.png", "c/2.png"], "test": ["b/3.png", "c/4.png"]}
+    zips = {split: write_zip(tmp_path / split, images(own)) for split, own in parts.items()}
+    hub.push({f"{split}.zip": path.read_bytes() for split, path in zips.items()})
+    with pytest.warns(UserWarning, match="its own names alone. Pass classes="):
+        sk.ImageDataset(ADDRESS, split="test")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        classes = sk.ImageDataset(ADDRESS, split="train").classes
+        assert sk.ImageDataset(ADDRESS, split="test", classes=classes).targets.tolist() == [1, 2]
+
+
+def test_a_zip_of_one_voc_split_says_that_it_numbers_its_own_classes(hub, tmp_path):
+    own = {name: data for name, data in export("roboflow voc").items() if "valid" in name}
+    hub.push({"valid.zip": write_zip(tmp_path / "a", own).read_bytes(), "train.zip": b"x"})
+    with pytest.warns(UserWarning, match="its own names alone"):
+        sk.DetectionDataset(ADDRESS, split="val")

@@ -61,7 +61,9 @@ def run(source):
 
 
 @pytest.mark.filterwarnings("error:.*cached, and repeated:UserWarning")
-@pytest.mark.parametrize("name", NEEDS)
+@pytest.mark.parametrize(
+    "name", [pytest.param("finetuning", marks=pytest.mark.slow), *list(NEEDS)[1:]]
+)
 def test_it_learns_as_well_from_the_same_data(name, data):
     for package in NEEDS[name]:
         pytest.importorskip(package)

@@ -108,6 +108,7 @@ def test_hub(hub, tmp_path):
     assert "12 decoded, 12 from the cache" in text and "image/png" in kinds
 
 
+@pytest.mark.slow
 def test_memory(flowers, tmp_path):
     text, kinds = execute("memory", tmp_path, URL=flowers)
     (warning,) = re.findall(r"UserWarning: RAM grows.*", text)

@@ -37,7 +37,7 @@ def test_bad_sizes(text):
         sk.configure(memory=text)
 
 
-@pytest.mark.parametrize("own", [True, False])
+@pytest.mark.parametrize("own", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_demo_reports_five_folds(tmp_path, capsys, monkeypatch, own):
     monkeypatch.setattr("streamkit.cli.demo._SAMPLES_PER_FOLD", 100)
     assert main(["demo", *[str(write_zip(tmp_path / "a.zip", class_images(60)))] * own]) == 0

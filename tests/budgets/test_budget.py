@@ -168,6 +168,7 @@ FOLDS = """
 """
 
 
+@pytest.mark.slow
 def test_five_folds_stay_flat_however_many_files(tmp_path):
     image = encoded(Image.new("RGB", (256, 256), "teal"), "JPEG")
     peaks = []

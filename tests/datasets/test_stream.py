@@ -60,7 +60,7 @@ def test_mistakes(load):
     with pytest.raises(sk.LabelError, match="No key"):
         load(["1.jpg", "1_m.png"], {"a": "{key}.jpg", "b": "{key}.png"})
     with pytest.raises(ValueError, match="f-string"):
-        sk.Field("images/7.jpg")
+        load(["images/7.jpg"], {"a": "images/7.jpg"})
     with pytest.raises(TypeError, match="v2"):
         load(["1.jpg"], {"a": "{key}.jpg"}, transform=T.Compose([T.RandomCrop(2)]))
 

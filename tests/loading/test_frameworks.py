@@ -123,6 +123,7 @@ def test_the_trainer_trains_evaluates_and_resumes(tmp_path):
     assert rest["trained"] == ours["trained"][9:]
 
 
+@pytest.mark.slow
 def test_all_three_on_two_ranks(tmp_path):
     ranks = torchrun("loading/frameworks.py", 2, tmp_path)
 

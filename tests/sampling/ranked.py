@@ -12,8 +12,9 @@ import streamkit as sk
 from streamkit.sources.index import saved
 
 folder = Path(sys.argv[1])
-seen, builds, save = {}, [], saved._save
+seen, builds, save, save_arrays = {}, [], saved._save, saved._save_arrays
 saved._save = lambda *arguments: (builds.append(1), save(*arguments))
+saved._save_arrays = lambda *arguments: (builds.append(1), save_arrays(*arguments))
 data = sk.StreamDataset(folder / "data.zip", {"x": "{key}.npy"}, on_error="skip")
 early = sk.Loader(data, 8, True, collate_fn=sk.pad_collate)  # made before the ranks meet
 dist.init_process_group("gloo")

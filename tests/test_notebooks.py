@@ -77,6 +77,7 @@ def test_each_is_tested_has_no_outputs_and_installs_alike():
     assert len({tagged(notebook, "install").source for notebook in notebooks}) == 1
 
 
+@pytest.mark.slow
 def test_quickstart(flowers, tmp_path):
     text, kinds = execute("quickstart", tmp_path, URL=flowers, EPOCHS=4)
     assert "150 images of ferns, irises, roses" in text

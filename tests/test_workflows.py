@@ -96,6 +96,7 @@ def test_segmentation_pairs(tmp_path, library):
     assert len(seen) >= 10
 
 
+@pytest.mark.slow
 def test_volumes_ten_times_the_budget_are_each_prepared_once(tmp_path):
     M = pytest.importorskip("monai.transforms")
     members = {"dataset.json": b"{}"}

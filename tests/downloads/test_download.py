@@ -208,6 +208,7 @@ print(read("VmHWM") - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_is_constant(tmp_path):
     size, folder = 4_000_000_000, tmp_path / "big"
     if shutil.disk_usage(tmp_path).free < 2 * size:

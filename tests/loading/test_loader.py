@@ -157,6 +157,7 @@ def test_bad_arguments(options):
         sk.Loader(range(3), **options)
 
 
+@pytest.mark.slow
 def test_notebook_code_works_under_every_start_method(small_zip):
     with kernel() as notebook:
         notebook.run(f"""

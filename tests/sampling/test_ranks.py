@@ -54,6 +54,7 @@ def test_two_ranks_then_three(torchrun, tmp_path):
     assert sorted(halves) == sorted(GOOD)
 
 
+@pytest.mark.slow
 def test_lightning_and_accelerate_do_not_shard_twice(torchrun):
     pytest.importorskip("lightning"), pytest.importorskip("accelerate")
     seen = torchrun("framed.py", 2)

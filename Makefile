@@ -7,7 +7,7 @@ PYTHON_colab ?= python3.13
 PYTHON_oldest ?= python3.10
 SITE = 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-slow lint test-colab test-oldest bench speed
+.PHONY: demo test test-quick test-slow lint test-colab test-oldest manual bench speed
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -67,6 +67,9 @@ lint: $(VENV)/.dev
 
 test-colab test-oldest: test-%: $(VENV)-%/.pinned
 	STREAMKIT_OLD_STACK=$(<D)/bin/python $(<D)/bin/pytest -q -n 2 --dist loadfile -k "not current"
+
+manual: $(VENV)/.dev
+	$(BIN)/python -m tests.manual.refresh $(ONLY)
 
 speed: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.pipelines $(PHOTOS)

@@ -49,7 +49,7 @@ def test_names_and_signatures_are_as_pinned():
 
 
 def test_the_reference_gives_every_signature():
-    page = re.sub(r"\s+", "", (ROOT / "docs/api.md").read_text()).replace('"', "'")
+    page = re.sub(r"\s+", "", (ROOT / "docs/reference/api.md").read_text()).replace('"', "'")
     for line in surface():
         name, dot, member = line.partition(" < ")[0].partition(".")
         wanted = member if dot and "(" not in name.replace("()", "") else name + dot + member

@@ -1,4 +1,4 @@
-"""Whole jobs, as docs/recipes.md describes them."""
+"""Whole jobs, as the guides describe them."""
 
 import gzip
 import os

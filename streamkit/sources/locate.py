@@ -8,7 +8,6 @@ import re
 import stat
 import warnings
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -101,10 +100,10 @@ def _loose(text: str) -> Iterator[Storage]:
     else:
         reader, inner = _reader(text, None)
         whole, inner = descend(FileSet(reader), inner, None, [])[:2]
-        matches = [at for at, name in enumerate(whole.names) if fnmatchcase(name, inner)]
-        if (exact := whole.find(inner)) < 0 and not matches:
+        names = [inner] if whole.find(inner) >= 0 else patterns.matching(whole.names, inner)
+        if not names:
             raise whole.missing("file", inner)
-        yield from map(whole.storage_at, matches if exact < 0 else [exact])
+        yield from (whole.storage_at(whole.find(name)) for name in names)
 
 
 def some_files_of(folder: str, names: Sequence[str]) -> FileSet:

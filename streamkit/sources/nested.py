@@ -2,7 +2,6 @@
 
 import posixpath
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from functools import partial
 
 from streamkit.errors import SourceError
@@ -24,8 +23,7 @@ def within(
         return
     matches = []
     if patterns.is_glob(inner) and not span(whole.names, spelling(whole.names, inner)):
-        levels = inner.count("/")
-        matches = [n for n in whole.names if n.count("/") == levels and fnmatchcase(n, inner)]
+        matches = patterns.matching(whole.names, inner)
     for name in matches:
         yield _enter(whole, name, encoding, notes, depth + 1)
     if not matches:

@@ -9,7 +9,7 @@ import pytest
 import streamkit as sk
 from streamkit.sources import locate, nested
 from streamkit.sources.locate import open_files
-from tests.data import class_images
+from tests.data import class_images, npy
 from tests.hosting import hosting
 from tests.sources.archives import contents, noise, overwrite, write
 
@@ -162,3 +162,14 @@ def test_accents_match_composed_or_not(tmp_path):
     source = sk.open(path := write(tmp_path / "data", "stored", files))
     assert contents(source) == files and source.read("é/é") == b"1"
     assert sk.open(path / "é").read(apart) == b"1"
+
+
+@pytest.mark.parametrize("kind", ["folder", "stored"])
+@pytest.mark.parametrize(
+    "pattern, expected", [("*.npy", [0]), ("*/*.npy", [1]), ("**/*.npy", [0, 1, 2])]
+)
+def test_a_star_stays_within_one_folder(tmp_path, kind, pattern, expected):
+    names = ["0.npy", "old/1.npy", "old/older/2.npy"]
+    path = write(tmp_path / "data", kind, {n: npy(np.array([i])) for i, n in enumerate(names)})
+    data = sk.StreamDataset(path / pattern, {"x": "data"})
+    assert sorted(int(sample["x"]) for sample in data) == expected

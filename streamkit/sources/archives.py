@@ -43,8 +43,8 @@ def open_archive(storage: Storage, encoding: str | None, depth: int = 1) -> Arch
 def open_as_archive(storage: Storage, encoding: str | None, depth: int = 1) -> ArchiveReader:
     """Whatever its name."""
     limits.check_depth(storage.location, depth)
-    identity = digest(storage.identity(), encoding)
-    address, head = storage.address, storage.read(0, RECORD)
+    address, version = storage.address, storage.identity()
+    head = storage.read(0, RECORD)
     # A tar is tested for first: it starts with a name, which could look like any mark.
     is_tar = is_header(head[:BLOCK]) or is_empty(head, storage.size)
     if not is_tar:
@@ -67,13 +67,13 @@ def open_as_archive(storage: Storage, encoding: str | None, depth: int = 1) -> A
             storage.verify()  # a file that is still being written is neither listed nor damaged
 
     # An index is only as good as the limits that it was built under.
-    key = digest(identity, settings.limit("max_depth"), settings.limit("max_members"))
+    key = digest(version, encoding, settings.limit("max_depth"), settings.limit("max_members"))
     index = saved.load_or_build(address, key, build)
     if is_tar:
-        return tar_reader.TarReader(storage, address, identity, index)
+        return tar_reader.TarReader(storage, address, version, encoding, index)
     if zip_reader.DEFLATE64 in index.columns["method"]:
         zip_reader.codec(storage.location, zip_reader.DEFLATE64)
-    return zip_reader.ZipReader(storage, address, identity, index)
+    return zip_reader.ZipReader(storage, address, version, encoding, index)
 
 
 def _require_local(storage: Storage, why: str) -> None:

@@ -49,8 +49,13 @@ class Reader(ABC):
 
 
 class ArchiveReader(Reader):
-    def __init__(self, storage: Storage, address: str, identity: str, index: Index) -> None:
-        super().__init__(storage.location, identity, index)
+    """`version` stands for the archive's bytes, and `encoding` is that of its names."""
+
+    def __init__(
+        self, storage: Storage, address: str, version: str, encoding: str | None, index: Index
+    ) -> None:
+        super().__init__(storage.location, digest(version, encoding), index)
+        self._version = version
         self.storage, self.is_remote = storage, storage.is_remote
         self.address = address  # of the user's file, even if `storage` is a copy in scratch
 
@@ -59,8 +64,9 @@ class ArchiveReader(Reader):
         """The offset and count of the bytes that reading a member touches."""
 
     def _slice(self, row: int, storage: Storage, start: int, size: int) -> Slice:
-        name = self.index.names[row]
-        address, identity = f"{self.address}/{name}", digest(self.identity, name)
+        address = f"{self.address}/{self.index.names[row]}"
+        # Not the encoding: a member has one copy in scratch, which a new identity would replace.
+        identity = digest(self._version, address, self._extent(row))
         return Slice(storage, start, size, self.describe(row), address, identity)
 
     def ahead(self, rows: list[int], now: bool) -> list[Future[None]]:

@@ -173,3 +173,10 @@ def test_a_star_stays_within_one_folder(tmp_path, kind, pattern, expected):
     path = write(tmp_path / "data", kind, {n: npy(np.array([i])) for i, n in enumerate(names)})
     data = sk.StreamDataset(path / pattern, {"x": "data"})
     assert sorted(int(sample["x"]) for sample in data) == expected
+
+
+def test_an_unpacked_copy_serves_every_encoding(tmp_path):
+    path = write(tmp_path / "comp", "deflated", {"in.zip": packed(tmp_path, "stored", noise(3))})
+    first = sk.open(path / "in.zip", encoding="gbk")
+    first.close()
+    assert contents(sk.open(path / "in.zip")) == contents(first) == noise(3)

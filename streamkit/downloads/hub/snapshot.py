@@ -50,11 +50,15 @@ class Snapshot:
 
     def layout(self, config: str | None, split: str | None = None) -> Layout:
         names, where = list(self.listing.files), str(self.repository)
-        if self.repository.pattern:
-            matches = matching(names, self.repository.pattern)
-            if split is None:
+        if pattern := self.repository.pattern:
+            if not (matches := matching(names, pattern)):
+                raise SourceError(
+                    f"{where} has no file that matches {pattern!r}. Check the pattern: * stays "
+                    "within a folder, and ** does not."
+                )
+            if split is None and config is None:
                 return Layout({"train": matches}, is_divided=False)
-            return layout_of(matches, b"", None, where)
+            return layout_of(matches, b"", config, where)
         script = f"{self.repository.name.partition('/')[2]}.py"
         if script in names and "configs:" not in self.listing.readme:
             raise SourceError(

@@ -233,3 +233,11 @@ def test_a_zip_of_one_voc_split_says_that_it_numbers_its_own_classes(hub, tmp_pa
     hub.push({"valid.zip": write_zip(tmp_path / "a", own).read_bytes(), "train.zip": b"x"})
     with pytest.warns(UserWarning, match="its own names alone"):
         sk.DetectionDataset(ADDRESS, split="val")
+
+
+def test_a_glob_heeds_the_config_and_must_match(hub):
+    tables = {"a": table_of(2), "b": table_of(2, 2)}
+    hub.push({f"{name}/train/0000.parquet": parquet(table) for name, table in tables.items()})
+    assert has_the_pictures(sk.ImageDataset(f"{ADDRESS}/**/*.parquet", config="b"), [2, 3])
+    with pytest.raises(sk.SourceError, match=r"no file that matches '\*.parquet'"):
+        sk.download(f"{ADDRESS}/*.parquet")

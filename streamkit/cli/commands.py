@@ -70,7 +70,7 @@ def _download(args: argparse.Namespace) -> None:
         raise ValueError("Write each --header as 'Name: value'.")
     pairs = (header.split(":", 1) for header in args.header)
     path = sk.download(
-        [args.url, *args.mirror],
+        [args.url, *args.mirror] if args.mirror else args.url,  # a repository is never in a list
         args.dest,
         checksum=args.checksum,
         headers={name.strip(): value.strip() for name, value in pairs},

@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import streamkit as sk
 from streamkit.cli.commands import main
 from tests.data import class_images, images, npy, write_folder, write_zip
+from tests.hub import ADDRESS
 
 PAIRS = images([f"{folder}/{i}.png" for folder in ("images", "masks") for i in range(3)])
 LAYOUTS = {
@@ -65,3 +68,9 @@ def test_check_lists_the_bad_files(tmp_path, capsys, small_zip):
 def test_pack(tmp_path):
     main(["pack", str(write_folder(tmp_path / "d", PAIRS)), str(tmp_path / "d.zip")])
     assert sk.open(tmp_path / "d.zip").names == sorted(PAIRS)
+
+
+def test_download_takes_a_whole_repository(hub, tmp_path, capsys):
+    hub.push({"train.csv": b"id,label\n"})
+    assert main(["download", ADDRESS, str(tmp_path)]) == 0
+    assert Path(capsys.readouterr().out.strip(), "train.csv").read_bytes() == b"id,label\n"

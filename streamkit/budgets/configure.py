@@ -1,5 +1,6 @@
 """Changing the settings of a running process."""
 
+import math
 import numbers
 import os
 
@@ -50,8 +51,8 @@ def configure(
             raise ValueError(f"A budget of {size} means bytes. Write '{size}GB' or '{size}MB'.")
     limits = {"max_depth": max_depth, "max_members": max_members, "max_pixels": max_pixels}
     for name, value in limits.items():
-        if value is not None and not (isinstance(value, numbers.Real) and value >= 0):
-            raise ValueError(f"{name} must be a number that is not negative, not {value!r}.")
+        if value is not None and not (isinstance(value, numbers.Real) and 0 <= value < math.inf):
+            raise ValueError(f"{name} must be a finite number that is not negative, not {value!r}.")
     given = {
         **limits,
         "max_member_size": None if max_member_size is None else parse_size(max_member_size, 0),

@@ -1,3 +1,4 @@
+import math
 import tarfile
 
 import pytest
@@ -55,3 +56,9 @@ def test_links_that_multiply(tmp_path, files):
                 archive.addfile(link)
     with pytest.raises(sk.SourceError, match="links.*max_members="):
         sk.open(tmp_path / "data")
+
+
+@pytest.mark.parametrize("value", [-1, math.inf, "5"])
+def test_a_limit_that_cannot_be_used_is_refused_when_it_is_set(value):
+    with pytest.raises(ValueError, match="max_members"):
+        sk.configure(max_members=value)

@@ -98,8 +98,7 @@ def _loose(text: str) -> Iterator[Storage]:
     elif patterns.is_url(text) and not re.search(r"#|\.(zip|tar)/", text, re.IGNORECASE):
         yield BlockCache(_kind_of_remote(text)(text))
     else:
-        reader, inner = _reader(text, None)
-        whole, inner = descend(FileSet(reader), inner, None, [])[:2]
+        whole, inner = _innermost(text, None)
         names = [inner] if whole.find(inner) >= 0 else patterns.matching(whole.names, inner)
         if not names:
             raise whole.missing("file", inner)
@@ -119,11 +118,17 @@ def _read(text: str, encoding: str | None) -> bytes:
             return Path(path).read_bytes()
         if os.path.isdir(path):
             raise _Absent(f"{text} is a folder. Give the path of a file.")
-        reader, inner = _reader(text, encoding)
-        whole, inner = descend(FileSet(reader), inner, encoding, [])[:2]
+        whole, inner = _innermost(text, encoding)
         if whole.find(inner) < 0:
             raise _Absent(str(whole.missing("file", inner)))
         return whole.read(inner)
+
+
+def _innermost(text: str, encoding: str | None) -> tuple[FileSet, str]:
+    """The last archive that a path goes through, and the rest of the path."""
+    reader, inner = _reader(text, encoding)
+    whole, inner, _ = descend(FileSet(reader), inner, encoding, [])
+    return whole, inner
 
 
 def _on_disk(folder: str, encoding: str | None, path: str) -> tuple[bytes, str] | None:
@@ -152,7 +157,7 @@ def _sources(location: object, encoding: str | None, notes: list[str]) -> Iterat
                 folders = Path(os.path.expanduser(reader.location)).parents
                 above += [partial(_on_disk, str(path.absolute()), encoding) for path in folders]
             notes += [f"{reader.location}: {warning}" for warning in reader.index.warnings]
-            yield from within(FileSet(reader, "", above), inner, encoding, notes, 1)
+            yield from within(FileSet(reader, "", above), inner, encoding, notes)
 
 
 @contextlib.contextmanager

@@ -13,11 +13,9 @@ from streamkit.sources.reader import ArchiveReader
 from streamkit.sources.tar.reader import TarReader
 
 
-def within(
-    whole: FileSet, inner: str, encoding: str | None, notes: list[str], depth: int
-) -> Iterator[FileSet]:
+def within(whole: FileSet, inner: str, encoding: str | None, notes: list[str]) -> Iterator[FileSet]:
     """The folder or the archives that `inner` names in an archive."""
-    whole, inner, depth = descend(whole, inner, encoding, notes, depth)
+    whole, inner, depth = descend(whole, inner, encoding, notes)
     if whole.find(inner) >= 0 and not span(whole.names, inner):
         yield _enter(whole, inner, encoding, notes, depth + 1)
         return
@@ -31,10 +29,10 @@ def within(
 
 
 def descend(
-    whole: FileSet, inner: str, encoding: str | None, notes: list[str], depth: int = 1
+    whole: FileSet, inner: str, encoding: str | None, notes: list[str]
 ) -> tuple[FileSet, str, int]:
     """Enter each archive that `inner` goes through: the last, the path left, and its depth."""
-    path = ""
+    path, depth = "", 1
     for part in inner.split("/"):
         if whole.find(path) >= 0 and not span(whole.names, path):
             depth += 1

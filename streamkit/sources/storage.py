@@ -69,11 +69,11 @@ class LocalFile:
         self._held: _Descriptor | None = _Descriptor(path)
         status = os.fstat(self._held.fd)
         self.size = status.st_size
-        # The change time also moves on chmod or rename, which should not stop a run.
         # A network mount numbers and dates its files anew each time that it is mounted.
-        self._kept = 2 if files.is_network(path) else 3
-        self._stamp = _stamp(status)[: self._kept]
-        self._changed = status.st_ctime_ns if self._kept == 3 else 0
+        self._on_network = files.is_network(path)
+        self._stamp = self._stamp_of(status)
+        # Not in the stamp: it also moves on chmod or rename, which should not stop a run.
+        self._changed = 0 if self._on_network else status.st_ctime_ns
 
     def identity(self) -> str:
         # Clocks can be too coarse to tell two quick writes apart; the ends usually differ.
@@ -125,8 +125,11 @@ class LocalFile:
         return held
 
     def _compare(self, held: _Descriptor) -> None:
-        if _stamp(os.fstat(held.fd))[: self._kept] != self._stamp:
+        if self._stamp_of(os.fstat(held.fd)) != self._stamp:
             raise changed(self.location)
+
+    def _stamp_of(self, status: os.stat_result) -> tuple[int, int, int]:
+        return status.st_size, status.st_mtime_ns, 0 if self._on_network else status.st_ino
 
 
 class Window(io.RawIOBase):
@@ -236,7 +239,3 @@ def wrong_encoding(location: str, raw: bytes, encoding: str) -> SourceError:
         f"{location} holds the name {raw!r}, which is not {encoding}. "
         "Pass another encoding=, or none."
     )
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_size, status.st_mtime_ns, status.st_ino

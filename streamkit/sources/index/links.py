@@ -62,7 +62,8 @@ def resolve(
         return chain.from_iterable(expand(link, (link,)) for link in ordered)
 
     # A few links to folders of links can stand for billions of names, so count before listing.
-    total, most_steps = len(files), 4 * len(ordered) + settings.limit("max_members") // 1000 + 1000
+    total = len(files)
+    most_steps = 4 * len(ordered) + settings.limit("max_members") // 1000 + 1000
     for steps, (_, _, found) in enumerate(aliases()):
         total += len(found)
         limits.check_members(f"{location}, with its links,", total)

@@ -18,11 +18,9 @@ def flatten(storage: Storage, outer: Index, encoding: str | None, depth: int) ->
     named = [row for row, name in enumerate(outer.names) if name[-4:].lower() == ".tar"]
     if 2 * len(named) < len(outer.names) or not named:
         return outer
-    builder, kept, count = (
-        IndexBuilder(storage.location, *tar_reader.COLUMNS),
-        np.ones(len(outer.names), bool),
-        0,
-    )
+    builder = IndexBuilder(storage.location, *tar_reader.COLUMNS)
+    kept = np.ones(len(outer.names), bool)  # which of the outer files stay files
+    inner_files = 0
     builder.warnings += outer.warnings
     for row in named:
         name = outer.names[row]
@@ -38,14 +36,15 @@ def flatten(storage: Storage, outer: Index, encoding: str | None, depth: int) ->
         builder.warnings += [
             f"{name}: {text}" for text in inner.warnings if len(builder.warnings) < 5
         ]
-        kept[row], count = False, count + len(inner.names)
+        kept[row] = False
+        inner_files += len(inner.names)
     if (plain := [outer.names[row] for row in named if kept[row]]) and not kept.all():
         builder.warnings.append(left_out(plain, "the contents of files that are not plain tars"))
     builder.include(
         b"", outer.names.take(kept), *(outer.columns[key][kept] for key in tar_reader.COLUMNS)
     )
     index = builder.finish()
-    if len(index.names) == count + kept.sum():
+    if len(index.names) == inner_files + kept.sum():
         return index
     outer.warnings.append(
         "its inner tars are listed as files, because their names clash with the folders beside "

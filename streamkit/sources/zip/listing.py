@@ -45,10 +45,10 @@ _ENTRY = np.dtype(
         "offsets": [offset for _, offset in _FIELDS.values()],
     }
 )
+# The first three are in the order of the ZIP64 field.
 _COLUMNS = ("size", "packed", "offset", "crc", "method")
-_UNICODE_FIELD = re.compile(
-    rb"\x75\x70..\x01", re.DOTALL
-)  # a quick test, which may match by chance
+# A quick test, which may match by chance.
+_UNICODE_FIELD = re.compile(rb"\x75\x70..\x01", re.DOTALL)
 _UNIX = 3
 _LONGEST_LINK = 4096
 _OTHER_METHODS = {1: "Shrink", 6: "Implode", 93: "Zstandard", 98: "PPMd"}
@@ -204,10 +204,11 @@ def _add(
     ]
     if table.max() >> np.uint64(62):
         raise damaged_archive(location, "it lists files that lie beyond its end")
-    table[:, 2] += np.uint64(shift)
+    sizes, packed, offsets = table[:, :3].T  # views, which change the table
+    offsets += np.uint64(shift)
     if unwrapper:
-        unwrapper.restore(table[:, 2], table[:, 1], names)
-    if int((table[:, 1] + table[:, 2]).max()) > data_end:
+        unwrapper.restore(offsets, packed, names)
+    if int((offsets + packed).max()) > data_end:
         raise damaged_archive(location, "it lists files that lie beyond its end")
 
     joined = b"".join(names)
@@ -218,16 +219,16 @@ def _add(
 
     kind = np.where(entries["system"] == _UNIX, entries["mode"] & 0o170000, 0)
     keep = np.array([name[-1:] != b"/" for name in names])
-    keep &= (kind != stat.S_IFDIR) | (table[:, 0] > 0)
+    keep &= (kind != stat.S_IFDIR) | (sizes > 0)
     locked = entries["flags"] & 0x41 != 0
-    for i in np.flatnonzero(
-        keep & (locked | ~np.isin(entries["method"], zip_reader.METHODS))
-    ).tolist():
+    unreadable = locked | ~np.isin(entries["method"], zip_reader.METHODS)
+    for i in np.flatnonzero(keep & unreadable).tolist():
         if tidy(names[i]):
             raise _unsupported(location, decode(names[i]), locked[i], int(entries["method"][i]))
 
     # Links split the run, so that of two entries with one name the later still wins.
-    done, linked = 0, keep & (kind == stat.S_IFLNK) & (table[:, 0] <= _LONGEST_LINK)
+    linked = keep & (kind == stat.S_IFLNK) & (sizes <= _LONGEST_LINK)
+    done = 0
     for i in [*np.flatnonzero(linked).tolist(), len(names)]:
         wanted = keep[done:i]
         builder.extend(list(compress(names[done:i], wanted.tolist())), table[done:i][wanted])

@@ -18,10 +18,6 @@ from streamkit.util.interrupts import shielded
 WINDOW = 3
 
 
-class Paused(Exception):
-    pass
-
-
 class BackgroundDownload:
     """`download` on a thread of its own. Every method may be repeated, from any thread.
 
@@ -45,7 +41,7 @@ class BackgroundDownload:
         self._changed = threading.Condition()
         self._state = "new"
         self._thread: threading.Thread | None = None
-        self._stop = threading.Event()
+        self._stop = stopping.Stop()
         self._outcome: Path | BaseException | None = None
         self._speed = 0.0
 
@@ -55,7 +51,7 @@ class BackgroundDownload:
         with self._changed:
             if self._state in ("running", "done"):
                 return
-            self._stop = threading.Event()
+            self._stop = stopping.Stop()
             thread = threading.Thread(
                 target=self._run, args=(self._thread, self._stop), name="streamkit-job", daemon=True
             )
@@ -133,12 +129,11 @@ class BackgroundDownload:
         outcome = self._outcome
         return str(outcome) if isinstance(outcome, BaseException) else None
 
-    def _run(self, earlier: threading.Thread | None, stop: threading.Event) -> None:
+    def _run(self, earlier: threading.Thread | None, stop: stopping.Stop) -> None:
         seen: deque[tuple[float, int]] = deque()
 
         def tick() -> None:
-            if stop.is_set():
-                raise Paused
+            stopping.check()
             if not self._task.fetching:
                 self._speed = 0.0
                 return
@@ -153,8 +148,9 @@ class BackgroundDownload:
             earlier.join()
         outcome: Path | BaseException
         try:
-            tick()
-            outcome = self._task.run(tick)
+            with stop.applied():
+                tick()
+                outcome = self._task.run(tick)
         except BaseException as error:
             outcome = error
         with self._changed:

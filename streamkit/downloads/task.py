@@ -21,7 +21,10 @@ MOST_CONNECTIONS = 32
 
 
 class Exists(Exception):
-    """The host has named the file, and that name is taken."""
+    """The host has named the file, and that name is taken. `checksum` is the host's."""
+
+    def __init__(self, checksum: str | None) -> None:
+        self.checksum = checksum
 
 
 class DownloadTask:
@@ -102,7 +105,7 @@ class DownloadTask:
             try:
                 self._try_mirrors(place, partial)
             except Exists as exists:
-                checksum = self.checksum or exists.args[0]
+                checksum = self.checksum or exists.checksum
                 if not place.has(self.name, checksum):
                     raise place.refuse(self.name, checksum) from None
                 with contextlib.suppress(OSError):
@@ -128,24 +131,16 @@ class DownloadTask:
             if header["total"] is not None:
                 place.check_space(self.name, header["total"], held)
 
-        def tick(setback: Setback | None = None) -> None:
-            self.setback = setback
-            self.done, self.total = partial.held.size, partial.total
+        def tick(setback: Setback | None) -> None:
+            self._report(partial, setback)
             place.tick()
 
         failures = []
         begun = partial.header.get("address")
         for link in sorted(self.links, key=lambda link: link.address != begun):
             try:
-                self.done, self.total, self.fetching = partial.held.size, partial.total, True
-                try:
-                    tick()
-                    Transfer(
-                        link, partial, self.connections, bool(self.checksum), admit, tick
-                    ).run()
-                finally:
-                    self.done, self.total, self.fetching = partial.held.size, partial.total, False
-                    self.setback = None
+                checked = self.checksum is not None
+                self._fetch(Transfer(link, partial, self.connections, checked, admit, tick))
                 admit(partial.header, partial.held.size)
                 with contextlib.ExitStack() as stack:
                     whole, checksum = self._verified(place, partial, link, stack)
@@ -158,6 +153,19 @@ class DownloadTask:
                     raise
                 failures.append(f"\n- {error}")
         raise DownloadError(f"Every mirror of {self.name} failed:{''.join(failures)}")
+
+    def _fetch(self, transfer: Transfer) -> None:
+        self._report(transfer.partial, None)
+        self.fetching = True
+        try:
+            transfer.tick(None)
+            transfer.run()
+        finally:
+            self._report(transfer.partial, None)
+            self.fetching = False
+
+    def _report(self, partial: Partial, setback: Setback | None) -> None:
+        self.done, self.total, self.setback = partial.held.size, partial.total, setback
 
     def _verified(
         self, place: Destination, partial: Partial, link: Link, stack: contextlib.ExitStack

@@ -225,16 +225,18 @@ class Round:
 
     def _asking_for(self, start: int, stop: int) -> dict[str, str]:
         """Some hosts serve only closed ranges, and some none that comes with If-Range."""
-        is_wary, header = self.transfer.is_wary, self.partial.header
+        is_wary = self.transfer.is_wary
         last = min(stop, start + FAR) - 1 if is_wary or stop < ENDLESS else ""
         headers = {"Range": f"bytes={start}-{last}"}
-        if self.same_host and not (self.fresh or is_wary or self._has_same_version()):
-            headers |= {"If-Range": header["validator"]} if header["validator"] else {}
+        is_conditional = self.same_host and not (self.fresh or is_wary or self._has_same_version())
+        if is_conditional and (validator := self.partial.header["validator"]):
+            headers["If-Range"] = validator
         return headers
 
     def _has_same_version(self) -> bool:
         """Then validators do not matter, and each of a host's servers may have its own."""
-        return (self.link.version or False) == self.partial.header["checksum"]
+        version = self.link.version
+        return version is not None and version == self.partial.header["checksum"]
 
     def _accept(self, reply: "Reply", start: int) -> int:
         """Check that a reply belongs to the file held, and say where its body starts."""
@@ -242,7 +244,7 @@ class Round:
         if reply.status == 206 and reply.range and reply.range[0] <= start:
             position, _, total = reply.range
         elif reply.status == 200 and start == 0 and not self.spread:
-            position, total = 0, reply.range[2] if reply.range else reply.length
+            position, total = 0, reply.length
         else:
             # A 200 is not used here: some hosts send it with only the slice asked for.
             raise Restart("the file changed, or the host cannot resume")
@@ -294,9 +296,11 @@ class Round:
 
     def _widen(self) -> None:
         with self.lock:
-            seconds, size = time.monotonic() - self.since[0], self.partial.held.size - self.since[1]
-            may = self.transfer.connections is None and self.width < MANY and self.spread
-            if may and seconds > 0.1 and size < FAST * seconds and not self.over.is_set():
+            began, held_then = self.since
+            seconds = time.monotonic() - began
+            is_slow = seconds > 0.1 and self.partial.held.size - held_then < FAST * seconds
+            may_widen = self.transfer.connections is None and self.width < MANY and self.spread
+            if may_widen and is_slow and not self.over.is_set():
                 self.width = MANY
                 self._spread()
 

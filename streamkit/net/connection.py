@@ -86,7 +86,8 @@ class Connections:
 
     def send(self, url: str, headers: Mapping[str, str]) -> Reply:
         stopping.check()
-        _thread.sending, _thread.withdraw = True, bool
+        _thread.sending = True
+        _thread.withdraw = lambda: None  # until there is a socket to shut down
         try:
             return self._send(url, headers)
         except Exception as error:

@@ -145,9 +145,8 @@ def _run(tasks: list[DownloadTask], total: int, name: str, show: bool) -> None:
         try:
             for at, future in enumerate([pool.submit(run, task) for task in tasks]):
                 while not future.done():
-                    bar.update(
-                        finished + sum(one.done for one in tasks[at : at + _AT_ONCE]) - bar.n
-                    )
+                    under_way = sum(one.done for one in tasks[at : at + _AT_ONCE])
+                    bar.update(finished + under_way - bar.n)
                     stopping.sleep(stopping.GLANCE)
                 future.result()
                 finished += tasks[at].done

@@ -125,12 +125,10 @@ class Cache:
         # Of data that outgrows the budget, prefetch may yet evict what is in RAM. User code is
         # taken to be too slow to run again.
         at_risk = not self.spec.lasting and entries[0].size * self.spec.slots > self._ledger.allowed
-        spilled = [
-            entry
-            for entry in (entries if self.spec.write_through or at_risk else refused)
-            if self.spec.write_through
-            or _DISK_SECONDS + entry.size / _DISK_BYTES_PER_SECOND < seconds
-        ]
+        spilled = entries
+        if not self.spec.write_through:
+            candidates = entries if at_risk else refused
+            spilled = [entry for entry in candidates if _seconds_to_read(entry) < seconds]
         if spilled:
             self.disk.put(spilled, self._ledger.disk_budget)
 
@@ -151,11 +149,8 @@ class Cache:
         unsaved = np.flatnonzero(self.ram.has(everything) & ~np.array(self.disk.has(everything)))
         some = unsaved[: 1 + size // max(1, self.mean_entry_size())].tolist()
         entries = [entry for slot in some if (entry := self.ram.get(slot))]
-        if (
-            entries
-            and self.disk.put(entries, self._ledger.disk_budget)
-            and len(some) < len(unsaved)
-        ):
+        all_fitted = bool(entries) and self.disk.put(entries, self._ledger.disk_budget)
+        if all_fitted and len(some) < len(unsaved):
             return True
         self._saved = state  # or the disk is full: either way, until something changes
         return False
@@ -221,6 +216,10 @@ class Cache:
                 a_pass = max(self.spec.slots, other.spec.slots)
                 if used <= book.born[self._row] or book.clock - used > a_pass * 1.25:
                     other.shrink(other.held - max(size - book.room(), book.allowed // _STEPS))
+
+
+def _seconds_to_read(entry: Entry) -> float:
+    return _DISK_SECONDS + entry.size / _DISK_BYTES_PER_SECOND
 
 
 @shielded()

@@ -65,7 +65,7 @@ class IdleSaver:
         if ledger().is_ours:
             self._save(_MOST_SECONDS_AT_EXIT)
 
-    def _save(self, seconds: float, until: Callable[[], bool] = bool) -> None:
+    def _save(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
         """At least one slice, and more for up to `seconds`."""
         deadline = time.monotonic() + seconds
         for cache in self._caches():

@@ -136,7 +136,7 @@ class Store:
             room = min(room, len(self._data) - self.size)
         accepted, refused = {}, []
         for entry in entries:
-            if 0 < self._lengths[entry.slot] <= self.size - self._offsets[entry.slot] <= self.size:
+            if self._holds(entry.slot):
                 continue
             if (padded := _padded(entry.size)) > room:
                 refused.append(entry)
@@ -146,6 +146,11 @@ class Store:
         if accepted:
             self._append(list(accepted.values()))
         return refused
+
+    def _holds(self, slot: int) -> bool:
+        """A damaged table may list an entry that lies outside the store."""
+        length, offset = int(self._lengths[slot]), int(self._offsets[slot])
+        return length > 0 and offset >= 0 and offset + length <= self.size
 
     def _append(self, entries: list[Entry]) -> None:
         slots = [entry.slot for entry in entries]

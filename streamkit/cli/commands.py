@@ -133,7 +133,7 @@ def _cache(args: argparse.Namespace) -> None:
             kept.append((sum(map(_size_of, paths)), f"({kind})"))
         if args.action == "clear":
             for path in paths:
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+                _delete(path)
     total = format_size(sum(size for size, _ in kept))
     if args.action == "clear":
         disk.trim(0)
@@ -147,3 +147,10 @@ def _cache(args: argparse.Namespace) -> None:
 
 def _size_of(path: Path) -> int:
     return sum(one.stat().st_size for one in [path, *path.rglob("*")] if one.is_file())
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

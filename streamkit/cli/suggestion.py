@@ -13,9 +13,10 @@ import numpy as np
 from streamkit.boxes.finding import FORMATS, formats_in
 from streamkit.boxes.places import Request
 from streamkit.cli.columns import Options, call
-from streamkit.cli.survey import ARCHIVES, TABLES, ending
+from streamkit.cli.survey import TABLES, ending
 from streamkit.decode import dicom
 from streamkit.decode.decoders import decoder_for
+from streamkit.downloads.hub.layout import ARCHIVES
 from streamkit.errors import StreamkitError
 from streamkit.records import layout
 from streamkit.records.detection import DetectionRecords
@@ -65,8 +66,9 @@ def _for_images(source: FileSet, tables: list[str]) -> str:
 
 
 def _for_boxes(source: FileSet) -> str | None:
-    ways = itertools.product(FORMATS, (None, "train"), (False, True))
-    for kind, split, drop in ways if _has_annotations(source) else ():
+    if not _has_annotations(source):
+        return None
+    for kind, split, drop in itertools.product(FORMATS, (None, "train"), (False, True)):
         with contextlib.suppress(StreamkitError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             DetectionRecords(

@@ -5,19 +5,19 @@ import os
 from collections.abc import Iterator
 
 from streamkit.decode.decoders import Encoded, decoder_for
+from streamkit.downloads.hub.layout import ARCHIVES
 from streamkit.errors import SampleError
 from streamkit.sources.fileset import FileSet
 from streamkit.util import progress
 from streamkit.util.units import format_size
 
 TABLES = (".csv", ".tsv", ".jsonl", ".csv.zip", ".csv.gz")
-ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz")
 _MOST_LINES = 24
 
 
 def bad_files(source: FileSet) -> Iterator[SampleError]:
     """Read every file, and decode those whose extension is known."""
-    with progress.bar("Checking", len(source), "files") as bar:
+    with progress.bar("Checking", len(source), " files") as bar:
         for member, name in enumerate(source.names):
             try:
                 file = Encoded(source.read_at(member), source.describe(member))
@@ -32,24 +32,30 @@ def bad_files(source: FileSet) -> Iterator[SampleError]:
 def outline(source: FileSet) -> list[str]:
     """The files' number and size for each folder and extension, as deep as fits on a screen."""
     for depth in (4, 3, 2, 1):
-        groups: dict[str, list[int]] = collections.defaultdict(lambda: [0, 0])
+        counts, sizes = collections.Counter[str](), collections.Counter[str]()
         for name, size in zip(source.names, source.sizes.tolist(), strict=True):
-            *folders, file = name.split("/")
-            middle = ["**"] * (len(folders) > depth)
-            alone = file.lower().endswith(TABLES + ARCHIVES) and not middle
-            group = groups[
-                "/".join([*folders[:depth], *middle, file if alone else f"*{ending(file)}"])
-            ]
-            group[0], group[1] = group[0] + 1, group[1] + size
-        if len(groups) <= _MOST_LINES:
+            group = _group_of(name, depth)
+            counts[group] += 1
+            sizes[group] += size
+        if len(counts) <= _MOST_LINES:
             break
-    lines = [
-        f"{n:>10,} {format_size(size):>10}  {ascii(p)[1:-1] if not p.isprintable() else p}"
-        for p, (n, size) in groups.items()
-    ]
-    return lines[:_MOST_LINES] + [f"and {len(lines) - _MOST_LINES:,} more"] * (
-        len(lines) > _MOST_LINES
-    )
+    lines = []
+    for group in list(counts)[:_MOST_LINES]:
+        printable = group if group.isprintable() else ascii(group)[1:-1]
+        lines.append(f"{counts[group]:>10,} {format_size(sizes[group]):>10}  {printable}")
+    if len(counts) > _MOST_LINES:
+        lines.append(f"and {len(counts) - _MOST_LINES:,} more")
+    return lines
+
+
+def _group_of(name: str, depth: int) -> str:
+    """A glob that spells out `depth` folders. A table or archive within those stands alone."""
+    *folders, file = name.split("/")
+    if len(folders) > depth:
+        return "/".join([*folders[:depth], "**", f"*{ending(file)}"])
+    if file.lower().endswith(TABLES + ARCHIVES):
+        return name
+    return "/".join([*folders, f"*{ending(file)}"])
 
 
 def ending(file: str) -> str:

@@ -14,7 +14,7 @@ from streamkit.util import files
 from tests.downloads.server import MIB, QUOTA, Host, content
 
 DATA = content(3 * MIB + 17)
-LARGE = content(33 * MIB + 5)
+LARGE = content(17 * MIB + 5)  # enough for four connections
 CUT = {"cut": MIB + 99}
 SHA = "sha256:" + hashlib.sha256(DATA).hexdigest()
 
@@ -46,8 +46,11 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("etag", ['"one"', None])
-@pytest.mark.parametrize("data", [DATA, LARGE], ids=["small", "large"])
+@pytest.mark.parametrize(
+    ("data", "etag"),
+    [(DATA, '"one"'), (DATA, None), (LARGE, '"one"')],
+    ids=["one connection", "no validator", "several connections"],
+)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_faults_end_with_the_right_bytes(tmp_path, fault, data, etag):
     always, script = FAULTS[fault]

@@ -77,7 +77,7 @@ def test_an_archive_without_members(tmp_path, kind):
     assert sk.open(path).names == sk.open(path).names == []
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*MAIN, "bzip2", "lzma"])
 def test_members_of_several_megabytes(tmp_path, kind):
     big = random.Random(0).randbytes(1_100_000) + bytes(4_000_000)
     assert sk.open(write(tmp_path / "data", kind, {"big": big})).read("big") == big

@@ -3,6 +3,7 @@ import os
 import pickle
 import random
 import shutil
+import sys
 import zipfile
 
 import pytest
@@ -18,6 +19,7 @@ from tests.data import archive_of, class_images, encoded, picture, write_folder,
 from tests.forks import in_a_child
 from tests.hosting import hosting
 from tests.memory.probe import Peak
+from tests.sources.archives import contents
 
 
 @pytest.fixture
@@ -32,15 +34,11 @@ def blobs(seed=0, count=40, size=50_000):
     return {f"d/{i:02}.bin": rng.randbytes(size) for i in range(count)}
 
 
-def contents(source):
-    return {name: source.read(name) for name in source.names}
-
-
 @pytest.mark.parametrize("kind", ["zip", "tar"])
 @pytest.mark.parametrize("disk", [0, 500_000, "1GB"])
 def test_bytes_are_right_whatever_the_disk_budget(host, tmp_path, kind, disk):
-    sk.configure(disk=disk)
-    members = {**blobs(), "d/big.bin": random.Random(1).randbytes(40_000_000)}
+    sk.configure(memory="32MiB", disk=disk)  # which lets 4 MiB of blocks wait in RAM
+    members = {**blobs(), "d/big.bin": random.Random(1).randbytes(6_000_000)}
     archive_of(write_folder(tmp_path, members) / "d", kind, tmp_path)
     assert contents(sk.open(f"{host.url}/d.{kind}")) == members
     assert sk.usage().disk <= (1e9 if disk == "1GB" else disk)
@@ -151,7 +149,7 @@ def test_buckets_go_through_fsspec(tmp_path):
 
 
 def test_a_missing_bucket_package_gives_the_install_line(monkeypatch):
-    monkeypatch.setitem(__import__("sys").modules, "fsspec", None)
+    monkeypatch.setitem(sys.modules, "fsspec", None)
     with pytest.raises(sk.SourceError, match="pip install fsspec s3fs"):
         sk.open("s3://bucket/a.zip")
 

@@ -13,6 +13,7 @@ from streamkit.memory.ledger import ledger
 from tests.data import cache_of, class_images, encoded, npy, write_zip
 from tests.kernels import run_script
 from tests.memory.probe import allocated
+from tests.waiting import until
 
 MIB = 1 << 20
 
@@ -118,10 +119,7 @@ def test_caches_give_way_as_free_memory_runs_low(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(system, "ram", ram)
-        for _ in range(200):
-            if allocated(cache_of(data).ram) <= 25 * MIB:
-                break
-            pressure._watcher.join(0.05)
+        until(lambda: allocated(cache_of(data).ram) <= 25 * MIB)
         list(data)
         assert 0 < allocated(cache_of(data).ram) <= 25 * MIB
     pressure.look()

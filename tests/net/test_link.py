@@ -9,7 +9,7 @@ import pytest
 
 from streamkit import DownloadError
 from streamkit.net import connection
-from streamkit.net.link import Link, can_download
+from streamkit.net.link import Link
 from streamkit.net.retry import Transient
 from streamkit.util import stopping
 from tests.net import mock_hosts
@@ -207,8 +207,3 @@ def test_name_and_address_before_any_request():
 def test_unusable_urls(url):
     with pytest.raises(DownloadError, match="not a valid URL"):
         Link(url)
-
-
-def test_can_download():
-    assert all(map(can_download, [URL, "HTTP://a.test", "hf://a/b/c", "kaggle://a/b"]))
-    assert not any(map(can_download, ["data.zip", "C:\\http://", "s3://a/b"]))

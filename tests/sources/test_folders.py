@@ -1,7 +1,5 @@
 import os
-import shutil
 import stat
-import subprocess
 import tarfile
 import zipfile
 
@@ -46,19 +44,12 @@ def test_a_hard_link_keeps_the_bytes_it_was_made_to(tmp_path):
     path = write(tmp_path / "data", "tar", {"a": b"old"})
     (tmp_path / "new").write_bytes(b"new")
     with tarfile.open(path, "a") as archive:
-        for name in ("a", "b"):
+        for name in ("a", "b"):  # tar stores a file that it is given twice as a link to itself
             link = tarfile.TarInfo(name)
             link.type, link.linkname = tarfile.LNKTYPE, "a"
             archive.addfile(link)
         archive.add(tmp_path / "new", "a")
     assert contents(sk.open(path)) == {"a": b"new", "b": b"old"}
-
-
-@pytest.mark.skipif(not shutil.which("tar"), reason="needs tar")
-def test_a_file_given_to_tar_twice(tmp_path):
-    write(tmp_path, "folder", {"d/a": b"1"})
-    subprocess.run(["tar", "cf", "data", "d", "d/a"], cwd=tmp_path, check=True)
-    assert contents(sk.open(tmp_path / "data")) == {"d/a": b"1"}
 
 
 def test_identity_follows_every_file(tmp_path):

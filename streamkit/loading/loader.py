@@ -132,7 +132,7 @@ class Loader(DataLoader[Any]):
             self.__class__ = _LoaderOfStream
         if not timeout >= 0:
             raise ValueError(f"timeout must be 0 or more seconds, not {timeout!r}.")
-        self._is_unbatched = batch_size is None
+        self._is_unbatched = batch_size is None and batch_sampler is None
         self.dataset = dataset
         self.batch_size = None if batch_size is None else integer("batch_size", batch_size, 1)
         self.drop_last = drop_last

@@ -96,6 +96,11 @@ def test_what_contradicts_a_batch_sampler_is_named(options):
         sk.Loader(NUMBERS, batch_sampler=[[0]], **options)
 
 
+def test_a_batch_sampler_makes_batches_also_with_no_batch_size():
+    loader = sk.Loader(NUMBERS, None, batch_sampler=[[3, 1], [7, 8]], num_workers=0)
+    assert [batch.tolist() for batch in loader] == [[3, 1], [7, 8]]
+
+
 def test_its_samplers_tell_its_own_order():
     loader, twin = (sk.Loader(NUMBERS, 5, True, seed=1, num_workers=0) for _ in range(2))
     assert isinstance(loader, DataLoader)

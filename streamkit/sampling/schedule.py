@@ -83,7 +83,9 @@ class Schedule:
         return self._counted[1]
 
     def count_samples(self) -> int:
-        """This rank's, in the whole of the epoch."""
+        """This rank's, in the whole of the epoch. For a user's order, what torch would say."""
+        if self._given is not None:  # reading it to count them would use up an epoch
+            return self._count if self._given.batched else len(self._given)
         plan = self._plan(self._where()[0], 0, self.current_shard())
         return sum(stop - start for start, stop in map(plan.span, range(len(plan))))
 

@@ -110,6 +110,13 @@ def test_its_samplers_tell_its_own_order():
     assert list(pickle.loads(pickle.dumps(loader)).sampler) == torch.cat(list(twin)).tolist()
 
 
+def test_asking_for_the_number_of_samples_takes_no_batch():
+    loader = sk.Loader(NUMBERS, batch_sampler=iter([[3, 1], [7]]), num_workers=0)
+    count = len(loader.sampler)
+    assert [batch.tolist() for batch in loader] == [[3, 1], [7]]
+    assert count == len(DataLoader(NUMBERS, batch_sampler=[]).sampler)
+
+
 def test_a_generator_decides_the_order_and_moves_on():
     def orders(global_seed):
         torch.manual_seed(global_seed)

@@ -51,7 +51,7 @@ class GivenOrder:
 
     def moved_epoch(self) -> int | None:
         """The sampler's epoch, if the user has set it since the last pass."""
-        theirs = getattr(self._follower, "epoch", 0)
+        theirs = _epoch_of(self._follower)
         return theirs if hasattr(self._follower, "set_epoch") and theirs != self._epoch else None
 
     def restart(self, epoch: int) -> None:
@@ -78,7 +78,7 @@ class GivenOrder:
         order, keys = self._numbered(samples)
         following = list(itertools.islice(items, 1))
         self._unread = itertools.chain(following, items) if following else None
-        self._epoch = getattr(self._follower, "epoch", 0)
+        self._epoch = _epoch_of(self._follower)
         self._counters = _counters_of(self._follower)
         return Drawn(order, np.cumsum([0, *sizes]) if self.batched else None, keys)
 
@@ -100,6 +100,12 @@ def _flattened(batches: Iterator[Iterable[object]], sizes: list[int], stated: in
         yield from batch
         if total >= _MOST_AT_ONCE and len(sizes) >= stated:
             return
+
+
+def _epoch_of(sampler: object) -> int:
+    """Our own samplers keep it in their schedule."""
+    keeper = sampler if hasattr(sampler, "epoch") else getattr(sampler, "schedule", None)
+    return getattr(keeper, "epoch", 0)
 
 
 def _counters_of(sampler: object) -> dict[str, int]:

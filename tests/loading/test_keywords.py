@@ -82,10 +82,17 @@ def test_a_sampler_may_never_end(monkeypatch, batched):
     assert torch.stack(found).flatten().tolist() == (NUMBERS * 3)[:48]
 
 
-def test_our_own_sampler_is_taken_too():
-    found = sk.Loader(NUMBERS, 23, sampler=sk.Sampler(NUMBERS, seed=4), num_workers=0)
-    oracle = sk.Sampler(NUMBERS, seed=4)
-    assert [next(iter(found)).tolist() for _ in range(2)] == [list(oracle), list(oracle)]
+def test_our_own_sampler_is_taken_too_and_its_epoch_and_place_are_followed():
+    sampler, oracle = (sk.Sampler(NUMBERS, seed=4) for _ in range(2))
+    loader = sk.Loader(NUMBERS, 23, sampler=sampler, num_workers=0)
+    for epoch in (None, None, 7, None, 0):
+        if epoch is not None:
+            sampler.set_epoch(epoch), oracle.set_epoch(epoch)
+        assert next(iter(loader)).tolist() == list(oracle)
+    oracle.set_epoch(5)
+    next(indices := iter(oracle))
+    sampler.load_state_dict(oracle.state_dict())
+    assert next(iter(loader)).tolist() == list(indices)
 
 
 @pytest.mark.parametrize(

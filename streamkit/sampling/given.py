@@ -31,9 +31,9 @@ class GivenOrder:
         self._as_keys = as_keys
         inner = getattr(sampler, "sampler", sampler) if batched else sampler
         self._follower = sampler if hasattr(sampler, "set_epoch") else inner
-        self.is_sharded = isinstance(sampler, DistributedSampler) or isinstance(
-            inner, DistributedSampler
-        )
+        sharded = [one for one in (sampler, inner) if isinstance(one, DistributedSampler)]
+        self.is_sharded = bool(sharded)
+        self.has_peers = any(getattr(one, "num_replicas", 1) > 1 for one in sharded)
         self._epoch = 0
         self._counters = _counters_of(self._follower)
         self._unread: Iterator[Any] | None = None

@@ -124,11 +124,18 @@ class Schedule:
         """Start the next epoch, or the rest of the one that was loaded."""
         self._agree(self.current_shard())
         if self._given is not None:
-            # Keep a user's sampler in our epoch, unless they have moved it themselves.
-            if (theirs := self._given.moved_epoch()) is not None:
-                self.set_epoch(theirs)
-            self._given.restart(self.epoch)
+            self._align_with(self._given)
         return self._advance()
+
+    def _align_with(self, given: GivenOrder) -> None:
+        """Keep a user's sampler in our epoch, unless they have moved it themselves."""
+        latest = self._latest
+        if (theirs := given.moved_epoch()) is not None:
+            self.set_epoch(theirs)
+        elif given.has_peers and latest is not None and latest.delivered <= 1 < len(latest):
+            # A peek, perhaps on this rank alone. Ranks in different epochs share out wrongly.
+            self.set_epoch(latest.epoch)
+        given.restart(self.epoch)
 
     def go_on(self) -> EpochPlan | None:
         """The next stretch of a sampler that has not ended. Each counts as an epoch."""

@@ -107,6 +107,20 @@ def test_a_users_sampler_is_moved_on_each_pass():
         assert next(iter(loader)).tolist() == list(reference)
 
 
+@pytest.mark.parametrize("sets_epochs", [False, True])
+def test_a_peek_on_one_rank_leaves_distributed_samplers_in_step(sets_epochs):
+    samplers = [torch.utils.data.DistributedSampler(range(40), 2, rank) for rank in (0, 1)]
+    loaders = [sk.Loader(range(40), 4, sampler=one, num_workers=0) for one in samplers]
+    next(iter(loaders[0]))
+    epochs = []
+    for number in range(3):
+        for sampler in samplers if sets_epochs else ():
+            sampler.set_epoch(number)
+        epochs.append(torch.cat([*loaders[0], *loaders[1]]).tolist())
+        assert sorted(epochs[-1]) == list(range(40))
+    assert epochs[0] != epochs[1] != epochs[2]
+
+
 @pytest.mark.parametrize("order", ["shuffle", "laplace:0", "laplace:.", "sorted:3", "", 3])
 def test_unknown_orders(order):
     with pytest.raises(ValueError, match="not known.*bucketed"):

@@ -86,7 +86,7 @@ class GivenOrder:
         first = list(itertools.islice(samples, 1))
         samples = itertools.chain(first, samples)
         if not self._as_keys and all(map(_is_position, first)):
-            return np.fromiter(samples, np.int64), None
+            return np.fromiter(map(operator.index, samples), np.int64), None
         keys = list(samples)
         return np.arange(len(keys)), keys
 

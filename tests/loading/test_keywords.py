@@ -72,6 +72,12 @@ def test_keys_need_not_be_positions(workers):
     same(Sums(), sampler=[5, 900], num_workers=workers)
 
 
+@pytest.mark.parametrize("key", ["7", 7.5])
+def test_a_key_that_follows_positions_is_not_made_into_one(key):
+    with pytest.raises(TypeError, match="integer"):
+        list(sk.Loader(NUMBERS, sampler=[0, key], num_workers=0))
+
+
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_sampler_may_never_end(monkeypatch, batched):
     monkeypatch.setattr("streamkit.sampling.given._MOST_AT_ONCE", 10)

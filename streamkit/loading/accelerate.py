@@ -62,8 +62,9 @@ class Preparation:
         if any(not one.even_batches for one in accelerators):
             schedule.allow_uneven_steps()
         schedule.divide_as_accelerate_does()
-        size = loader.batch_size
-        loader.batch_sampler = OwnBatches(OwnIndices(schedule), size, loader.drop_last, True)
+        vars(loader)["batch_sampler"] = OwnBatches(
+            OwnIndices(schedule), loader.batch_size, loader.drop_last, as_it_is=True
+        )
         loader.__class__ = _prepared(loader.__class__)
         self._is_prepared = True
         return True

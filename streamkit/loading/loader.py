@@ -39,6 +39,8 @@ from streamkit.util.text import examples
 # More threads than this only wait for the GIL.
 _MOST_WORKERS = 8
 _USUAL_PREFETCH = 2
+# The schedule is made from these once. Torch refuses to have them set too.
+_FIXED = frozenset(("dataset", "batch_size", "sampler", "batch_sampler", "drop_last"))
 
 
 # Of torch's class it uses only the name, by which frameworks know a loader.
@@ -170,6 +172,11 @@ class Loader(DataLoader[Any]):
         self._reported = 0
         self._passes = Passes()
         self._accelerate = accelerate.Preparation()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FIXED and "_passes" in vars(self):
+            raise ValueError(f"{name} cannot be set once a loader is made. Make another sk.Loader.")
+        super().__setattr__(name, value)
 
     def _count_workers(self, asked: int | str) -> int:
         if asked != "auto":

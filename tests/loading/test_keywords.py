@@ -313,6 +313,13 @@ def test_a_samplers_epoch_is_the_users_if_they_set_it(monkeypatch):
         assert next(iter(loader)).item() == epoch
 
 
+@pytest.mark.parametrize("name", ["dataset", "batch_size", "sampler", "batch_sampler", "drop_last"])
+def test_what_decides_the_batches_cannot_be_set_afterwards(name):
+    for kind in (DataLoader, sk.Loader):
+        with pytest.raises(ValueError, match=name):
+            setattr(kind(NUMBERS), name, None)
+
+
 def test_an_attribute_called_device_is_the_users_own():
     loader = sk.Loader(NUMBERS, 23)
     loader.device = "my own"

@@ -25,7 +25,7 @@ class Drawn(NamedTuple):
 class GivenOrder:
     """With `as_keys`, even integers are not taken for positions in the dataset."""
 
-    def __init__(self, sampler: Iterable[Any], batched: bool, as_keys: bool = False) -> None:
+    def __init__(self, sampler: Iterable[Any], batched: bool, as_keys: bool) -> None:
         self.batched = batched
         self._sampler = sampler
         self._as_keys = as_keys

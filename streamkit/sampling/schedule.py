@@ -50,13 +50,12 @@ class Schedule:
         self._fills_last_step = False
         self._even = even_batches
         self._given = given
-        self._in_step = shard and even_batches
         self._facts = facts
         self._given_lengths = lengths
         self._measures = measures
         self._survey()
         self.epoch = self._start = 0  # where the next pass begins
-        self._latest: EpochPlan | None = None
+        self.latest: EpochPlan | None = None
         self._agreed = False
 
     def _survey(self) -> None:
@@ -94,31 +93,32 @@ class Schedule:
             raise TypeError("With sampler= and max_length=, the number of batches is not known.")
         whole, rest = divmod(len(given), 1 if given.batched else self._size or 1)
         steps, spare = divmod(whole + bool(rest and not self._drop_last), shard.shards)
-        return steps + (spare > 0 and not self._drop_last if self._even else shard.rank < spare)
+        if self._even:
+            return steps + (spare > 0 and not self._drop_last)
+        return steps + (shard.rank < spare)
 
     def divide_as_accelerate_does(self) -> None:
         """Even a user's sampler, and with the last step filled up, which ``gather`` needs."""
-        self._divides = self._may_divide and not (
-            self._given is not None and self._given.is_sharded
-        )
+        is_divided_already = self._given is not None and self._given.is_sharded
+        self._divides = self._may_divide and not is_divided_already
         self._fills_last_step = True
         self._counted = None, 0
 
     def allow_uneven_steps(self) -> None:
-        self._even = self._in_step = False
+        self._even = False
         self._counted = None, 0
 
     def with_each_sample_once(self) -> "Schedule":
         other = copy.copy(self)
         other.allow_uneven_steps()
-        vars(other).update(_drop_last=False, _latest=None)
+        vars(other).update(_drop_last=False, latest=None)
         return other
 
     def set_epoch(self, epoch: int) -> None:
         """Frameworks set the epoch again after loading a state, which must keep its place."""
         if integer("epoch", epoch, 0) != self.epoch:
             self.epoch, self._start = int(epoch), 0
-        self._latest = None
+        self.latest = None
 
     def begin(self) -> EpochPlan:
         """Start the next epoch, or the rest of the one that was loaded."""
@@ -129,7 +129,7 @@ class Schedule:
 
     def _align_with(self, given: GivenOrder) -> None:
         """Keep a user's sampler in our epoch, unless they have moved it themselves."""
-        latest = self._latest
+        latest = self.latest
         if (theirs := given.moved_epoch()) is not None:
             self.set_epoch(theirs)
         elif given.has_peers and latest is not None and latest.delivered <= 1 < len(latest):
@@ -141,15 +141,11 @@ class Schedule:
         """The next stretch of a sampler that has not ended. Each counts as an epoch."""
         return self._advance() if self._given is not None and self._given.has_more else None
 
-    @property
-    def latest(self) -> EpochPlan | None:
-        return self._latest
-
     def _advance(self) -> EpochPlan:
         shard = self.current_shard()
-        self._latest = self._plan(self.epoch, self._start, shard)
+        self.latest = self._plan(self.epoch, self._start, shard)
         self.epoch, self._start = self.epoch + 1, 0
-        return self._latest
+        return self.latest
 
     def save(self, within: EpochPlan | None = None) -> state.State:
         """The end of an epoch is the start of the next, unless the place `within` it is asked."""
@@ -159,14 +155,14 @@ class Schedule:
     @property
     def keeps_step(self) -> bool:
         """Whether other ranks count on our giving every batch."""
-        return self._in_step and ranks.current_shard().shards > 1
+        return self._may_divide and self._even and ranks.current_shard().shards > 1
 
     def load(self, saved: Mapping[str, object]) -> None:
         self._seed, self.epoch, self._start = state.read(self._identity, saved)
-        self._latest = None
+        self.latest = None
 
     def _where(self) -> tuple[int, int]:
-        latest = self._latest
+        latest = self.latest
         if latest is None or latest.delivered >= len(latest):
             return self.epoch, self._start
         return latest.epoch, latest.position
@@ -199,22 +195,32 @@ class Schedule:
 
     def _plan(self, epoch: int, start: int, shard: ranks.Shard) -> EpochPlan:
         order, whole, keys = self._batches(epoch) if self._given is None else self._draw(shard)
-        drop = self._drop_last and self._even
-        remainder = 0
-        if self._fills_last_step and self._even and not drop and shard.shards > 1:
-            order, whole, remainder = self._filled(order, whole, shard)
+        remainder = 0  # the samples of a filled last step that are not repeats
+        must_fill = self._fills_last_step and self._even and not self._drop_last
+        if must_fill and shard.shards > 1 and self._has_one_batch_size:
+            step = (self._size or 1) * shard.shards
+            remainder = len(order) % step
+            order = np.resize(order, len(order) + -len(order) % step)
         whole = self._cut(order) if whole is None else whole
-        bounds = ranks.steps(whole, shard.shards, drop) if self._even else whole
-        if len(at := np.flatnonzero(bounds[:: shard.shards] == start)):
-            bounds = bounds[at[0] * shard.shards :]
-        else:  # the state is from another number of ranks, or another size of batch
-            bounds = np.append(start, whole[whole > start])
-            if self._has_one_batch_size:
-                bounds = start + self._cut(order[start:])
-            bounds = ranks.steps(bounds, shard.shards, drop) if self._even else bounds
+        bounds = self._bounds_from(start, order, whole, shard.shards)
         plan = EpochPlan(self._seed, epoch, order, bounds, shard, self._even)
         plan.keys, plan.remainder = keys, remainder
         return plan
+
+    def _bounds_from(
+        self, start: int, order: np.ndarray, whole: np.ndarray, shards: int
+    ) -> np.ndarray:
+        """The bounds of the batches from sample `start` on. `whole` has those of the epoch."""
+        bounds = self._in_whole_steps(whole, shards)
+        if len(at := np.flatnonzero(bounds[::shards] == start)):
+            return bounds[at[0] * shards :]
+        # The state is from another number of ranks, or another size of batch.
+        if self._has_one_batch_size:
+            return self._in_whole_steps(start + self._cut(order[start:]), shards)
+        return self._in_whole_steps(np.append(start, whole[whole > start]), shards)
+
+    def _in_whole_steps(self, bounds: np.ndarray, shards: int) -> np.ndarray:
+        return ranks.steps(bounds, shards, self._drop_last) if self._even else bounds
 
     @property
     def follows_a_batch_sampler(self) -> bool:
@@ -224,15 +230,6 @@ class Schedule:
     def _has_one_batch_size(self) -> bool:
         by_length = self._max_length is not None or self._order.name == "bucketed"
         return not (by_length or self.follows_a_batch_sampler)
-
-    def _filled(
-        self, order: np.ndarray, bounds: np.ndarray | None, shard: ranks.Shard
-    ) -> tuple[np.ndarray, np.ndarray | None, int]:
-        """With the first samples again at the end. And how many of the last step are not those."""
-        if not self._has_one_batch_size:
-            return order, bounds, 0
-        step = (self._size or 1) * shard.shards
-        return np.resize(order, len(order) + -len(order) % step), None, len(order) % step
 
     def _draw(self, shard: ranks.Shard) -> Drawn:
         assert self._given is not None

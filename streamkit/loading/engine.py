@@ -18,7 +18,7 @@ from streamkit.loading.prefetch import Prefetcher, ReadyBatch
 from streamkit.loading.quick import QuickBatches
 from streamkit.loading.workers import Worker
 from streamkit.memory.making import current_tab
-from streamkit.memory.sizing.walk import measure
+from streamkit.memory.sizing.walk import ram_held_by
 from streamkit.pipeline.batching import NotCached, PixelBatch
 from streamkit.pipeline.pipeline import Weight
 from streamkit.pipeline.weighing import size_of
@@ -201,7 +201,7 @@ class Engine:
         """And with its tail run, unless the device will do that."""
         batch, count = made
         if not isinstance(batch, PixelBatch):
-            size = measure(batch)[0]
+            size = ram_held_by(batch)
             return ReadyBatch(batch, count, size, copies * size)
         if self._mover and self._mover.takes_pixels:
             size = math.prod(batch.pixels.shape) + _size_of_rest(batch)

@@ -19,7 +19,7 @@ from streamkit.loading.options import LoadOptions
 from streamkit.loading.prefetch import Prefetcher, ReadyBatch
 from streamkit.loading.workers import Maker, Worker
 from streamkit.memory.making import current_tab
-from streamkit.memory.sizing.walk import measure
+from streamkit.memory.sizing.walk import ram_held_by
 from streamkit.pipeline.stacking import RoomFor
 from streamkit.pipeline.weighing import size_of
 from streamkit.sampling.plan import BatchRequest
@@ -171,5 +171,5 @@ class StreamEngine:
             stopwatch.start()
             batch, count = make(request)
             stopwatch.lap(stopwatch.COLLATE)
-            size = measure(batch)[0]
+            size = ram_held_by(batch)
             return ReadyBatch(batch, count, size, 2 * size).sent_by(self._options.mover).timed()

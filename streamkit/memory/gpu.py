@@ -23,8 +23,7 @@ class Gpu:
 def gpus() -> tuple[Gpu, ...]:
     """The devices this process can see: from torch once it uses them, otherwise from NVML."""
     torch, known = sys.modules.get("torch"), _from_nvml()
-    if _cuda_in_use(torch):
-        assert torch is not None
+    if torch and _cuda_in_use(torch):
         found = []
         for index in range(torch.cuda.device_count()):
             device = torch.cuda.get_device_properties(index)
@@ -41,12 +40,15 @@ def gpus() -> tuple[Gpu, ...]:
                 )
             )
         return tuple(found)
-    if _has_mps(torch):
-        assert torch is not None
+    if torch and _has_mps(torch):
         mps = torch.mps
         sizes = mps.current_allocated_memory(), mps.driver_allocated_memory()
         return (Gpu("Apple GPU", *sizes, mps.recommended_max_memory()),)
     return _visible(known)
+
+
+def allocated() -> int:
+    return sum(gpu.allocated for gpu in gpus())
 
 
 def reserved() -> int:
@@ -67,17 +69,18 @@ def empty_caches() -> None:
 
 
 def empty_mps_cache() -> None:
-    if _has_mps(torch := sys.modules.get("torch")) and torch:
+    torch = sys.modules.get("torch")
+    if torch and _has_mps(torch):
         torch.mps.empty_cache()
 
 
-def _cuda_in_use(torch: ModuleType | None) -> bool:
+def _cuda_in_use(torch: ModuleType) -> bool:
     # Another thread may be half-way through importing torch.
     check = getattr(getattr(torch, "cuda", None), "is_initialized", None)
     return bool(check and check())
 
 
-def _has_mps(torch: ModuleType | None) -> bool:
+def _has_mps(torch: ModuleType) -> bool:
     mps = getattr(torch, "mps", None)
     return sys.platform == "darwin" and bool(mps and mps.is_available())
 

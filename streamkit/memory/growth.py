@@ -30,7 +30,7 @@ class FoldWatch:
 
     def look(self, index: int, folds_left: int, scan: Scan) -> str:
         """The verdict, the first time that there is one. Otherwise ""."""
-        used = Size(bytes_outside_caches(), sum(one.allocated for one in gpu.gpus()))
+        used = Size(bytes_outside_caches(), gpu.allocated())
         self._readings = [*self._readings[-_MOST_RISES:], _Reading(used, scan)]
         verdict = " ".join(filter(None, (self._judge(place, folds_left) for place in Size._fields)))
         registry.folds.append(registry.FoldMemory(index, *used, verdict))

@@ -27,7 +27,7 @@ class Released:
     _unexplained: Size = Size()
 
     def __repr__(self) -> str:
-        text = f"Released {format_size(self.ram)} of RAM and {format_size(self.gpu)} of GPU memory."
+        text = in_words(Size(self.ram, self.gpu))
         if self.holders:
             text += f" Still held by: {', '.join(map(str, self.holders[:5]))}."
         return f"{text} In no variable: {in_no_variable(self._unexplained)}."
@@ -106,8 +106,13 @@ def _scan(frames: Iterable[FrameType]) -> Scan:
 
 
 def unexplained_by(found: Scan) -> Size:
-    on_gpu = sum(one.allocated for one in gpu.gpus())
-    return Size(max(0, bytes_outside_caches() - found.total.ram), max(0, on_gpu - found.total.gpu))
+    ram = bytes_outside_caches() - found.total.ram
+    on_gpu = gpu.allocated() - found.total.gpu
+    return Size(max(0, ram), max(0, on_gpu))
+
+
+def in_words(freed: Size) -> str:
+    return f"Released {format_size(freed.ram)} of RAM and {format_size(freed.gpu)} of GPU memory."
 
 
 def in_no_variable(size: Size) -> str:

@@ -11,6 +11,7 @@ from streamkit.memory.sizing.walk import Account, charge
 from streamkit.util.units import format_size
 
 SMALLEST = 8 << 20
+LEAST_GROWTH_SHOWN = 1 << 20
 _GRAPHS = (
     "it keeps autograd graphs: store loss.item() or .detach(), and validate in torch.no_grad()"
 )
@@ -34,7 +35,7 @@ class Variable:
     def __str__(self) -> str:
         places = ((self.ram, ""), (self.gpu, " on GPU"))
         sizes = " + ".join(format_size(size) + where for size, where in places if size)
-        grown = f", up {format_size(self.growth)}" if self.growth >= SMALLEST // 8 else ""
+        grown = f", up {format_size(self.growth)}" if self.growth >= LEAST_GROWTH_SHOWN else ""
         return f"{self.name} ({self.kind}, {sizes}{grown}{self.advice and '; '}{self.advice})"
 
 

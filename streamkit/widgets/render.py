@@ -6,7 +6,7 @@ from html import escape
 
 from streamkit.budgets.usage import Usage
 from streamkit.memory.registry import CacheReport, FoldMemory
-from streamkit.memory.variables import SMALLEST, Variable
+from streamkit.memory.variables import LEAST_GROWTH_SHOWN, Variable
 from streamkit.util import markup
 from streamkit.util.units import format_size
 from streamkit.widgets.reading import Loading, Reading
@@ -51,7 +51,7 @@ def aside(text: str) -> str:
 def variable(one: Variable, most: int) -> str:
     figures = [f"{format_size(one.ram)} RAM"]
     figures += [f"{format_size(one.gpu)} GPU"] if one.gpu else []
-    figures += [f"up {format_size(one.growth)}"] if one.growth >= SMALLEST // 8 else []
+    figures += [f"up {format_size(one.growth)}"] if one.growth >= LEAST_GROWTH_SHOWN else []
     return (
         f'<div class="sk-row"><div class="sk-cut">{escape(one.name)} {aside(one.kind)}</div>'
         f"{bar([(one.ram, KERNEL), (one.gpu, PREFETCH)], most)}"

@@ -68,9 +68,7 @@ class VariableList:
         self.show()
         if not is_deleted:
             return render.note(f"{name} was not deleted:", "it has changed since it was listed.")
-        text = (
-            f"Released {format_size(freed.ram)} of RAM and {format_size(freed.gpu)} of GPU memory."
-        )
+        text = release.in_words(freed)
         if sum(freed) < variables.SMALLEST / 2:
             text += " Something else still holds it, which the list may now name."
         return render.note(f"Deleted {name}.", text)

@@ -74,10 +74,9 @@ def charge(values: dict[str, object], by_path: bool = True) -> list[Account]:
         return _Walk(by_path).run(values)
 
 
-def measure(value: object) -> tuple[int, int]:
-    """The bytes of RAM and of GPU memory that one value holds."""
+def ram_held_by(value: object) -> int:
     (account,) = charge({"": value}, by_path=False)
-    return round(account.ram), round(account.gpu)
+    return round(account.ram)
 
 
 class _Walk:

@@ -43,16 +43,13 @@ def explain(times: PassTimes) -> str:
 def advise(times: PassTimes) -> Advice:
     if times.waiting < _WORTH_SHORTENING:
         return Advice("the model is the limit", "nothing here, because the model is the limit.")
-    changes = list(_changes(times, times.pipeline)) if times.pipeline is not None else []
+    pipeline = times.pipeline
+    changes = [] if pipeline is None else list(_changes(times, pipeline))
     best = max(changes, key=lambda change: change.saves, default=None)
     if best is not None and best.saves >= _WORTH_CHANGING * sum(times.stages.values()):
         return best
     slowest = max(times.stages, key=times.stages.__getitem__)
-    if (
-        times.pipeline is not None
-        and slowest in _on_a_miss(times.pipeline)
-        and _fits(times.pipeline)
-    ):
+    if pipeline is not None and slowest in _on_a_miss(pipeline) and _fits(pipeline):
         full = "nothing yet. This pass was filling the cache, so later ones will be faster."
         return Advice("filling the cache", full)
     name = _named(slowest, times)
@@ -111,7 +108,7 @@ def _how_to_cache(pipeline: Pipeline) -> str:
 
 def _named(stage: str, times: PassTimes) -> str:
     """Of somebody else's dataset, reading is all that it does."""
-    is_foreign = times.pipeline is not None and not times.pipeline.records.owns_values
-    if stage == READ and is_foreign and times.pipeline is not None:
-        return f"{READ} ({times.pipeline.records.explain()})"
+    pipeline = times.pipeline
+    if stage == READ and pipeline is not None and not pipeline.records.owns_values:
+        return f"{READ} ({pipeline.records.explain()})"
     return stage

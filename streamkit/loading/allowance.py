@@ -73,7 +73,7 @@ class PrefetchAllowance:
         self._plan()
 
     def observe(self, size: int, scratch: int, decode: int = 0) -> bool:
-        """Plan for the largest batch and decode seen so far. Says whether this batch is it."""
+        """Plan for the largest batch and decode seen so far. Says whether this batch is largest."""
         larger = size > self._size or scratch > self._scratch
         if larger or decode > self._decode:
             self._decode = max(self._decode, decode)

@@ -136,9 +136,8 @@ class Engine:
         in_processes = self._maker.plan_for(coming, self._trusts_the_cache)
         samples, weight = len(self._plan[self._taken].indices), self._maker.pipeline.weight
         is_quick = not in_processes and self._is_quick(samples * weight.size, coming)
-        in_processes |= bool(options.processes) and self._wants_processes(
-            0 if is_quick else len(coming)
-        )
+        if options.processes and self._wants_processes(0 if is_quick else len(coming)):
+            in_processes = True
         count = options.processes if in_processes else options.workers
         if in_processes and options.worker_init is None and not options.persistent:
             count = min(count, len(self._plan))
@@ -192,9 +191,8 @@ class Engine:
             stopwatch.start()
             made = make(request)
             stopwatch.lap(stopwatch.COLLATE)
-            ready = self._weighed(
-                made, request.threads, copies=2 if isinstance(make, Worker) else 1
-            )
+            copies = 2 if isinstance(make, Worker) else 1
+            ready = self._weighed(made, request.threads, copies)
             return ready.sent_by(self._mover).timed()
 
     def _weighed(self, made: MadeBatch, threads: int, copies: int) -> ReadyBatch:

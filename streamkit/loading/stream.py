@@ -154,7 +154,9 @@ class StreamEngine:
             self._crew.hire(count, self._maker, self._seed, lambda served: served is dataset)
             makers = [functools.partial(self._finish, worker) for worker in self._crew.workers]
             meter = self._allowance.meter(0)
-            self._crew.prefetcher = Prefetcher(makers, lambda _: [], self._turns, 0, meter, False)
+            self._crew.prefetcher = Prefetcher(
+                makers, fetch=lambda _: [], plan=self._turns, first=0, meter=meter, share=False
+            )
 
     def _next(self) -> ReadyBatch:
         if (prefetcher := self._crew.prefetcher) is None:

@@ -48,8 +48,8 @@ class FoldWatch:
         cause = self._cause(place, len(rises), sum(rises))
         is_exact = bool(cause) or place == "gpu"
         is_urgent = bool(cause) and rise * folds_left > room
-        needed = 1 if is_urgent else 2 if is_exact or min(rises) >= _SURE_RISE else _MOST_RISES
-        if len(rises) < needed:
+        needed = 2 if is_exact or min(rises) >= _SURE_RISE else _MOST_RISES
+        if len(rises) < needed and not is_urgent:
             return ""
         where = "RAM" if place == "ram" else "GPU memory"
         cause = cause or "which no variable accounts for"
@@ -68,9 +68,8 @@ class FoldWatch:
             return ""
         name = max((name for name, gain in gains.items() if gain >= 0.9 * most), key=len)
         advice = next((one.advice for one in last.holders if one.name == name), "")
-        return f"{'mostly' if most > rise / 2 else 'partly'} in {name}" + (
-            advice and f" ({advice})"
-        )
+        cause = f"mostly in {name}" if most > rise / 2 else f"partly in {name}"
+        return f"{cause} ({advice})" if advice else cause
 
 
 def _rises(levels: list[int]) -> list[int]:

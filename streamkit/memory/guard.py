@@ -28,7 +28,7 @@ class Guard:
         self._alarm = _Alarm(limit)
 
     def stop(self) -> None:
-        """End this guard, and any earlier one that it replaced."""
+        """End every guard, so that a cell that was run twice leaves none behind."""
         while isinstance(pressure.guard, _Alarm):
             pressure.guard.disarm()
 
@@ -73,10 +73,10 @@ class _Alarm:
         if (headroom := self.headroom()) < self._threshold:
             self._threshold = headroom - _GRACE
             _thread.interrupt_main(_SIGNAL)
+        elif headroom > 0:
+            self._threshold = 0
         else:
-            self._threshold = min(0, max(self._threshold, headroom - _GRACE))
-            if headroom > 0:
-                self._threshold = 0
+            self._threshold = max(self._threshold, headroom - _GRACE)
 
     def _signalled(self, number: int, frame: types.FrameType | None) -> None:
         interrupts.when_exposed(lambda: self._raise(frame))

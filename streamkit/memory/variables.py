@@ -36,7 +36,8 @@ class Variable:
         places = ((self.ram, ""), (self.gpu, " on GPU"))
         sizes = " + ".join(format_size(size) + where for size, where in places if size)
         grown = f", up {format_size(self.growth)}" if self.growth >= LEAST_GROWTH_SHOWN else ""
-        return f"{self.name} ({self.kind}, {sizes}{grown}{self.advice and '; '}{self.advice})"
+        advice = f"; {self.advice}" if self.advice else ""
+        return f"{self.name} ({self.kind}, {sizes}{grown}{advice})"
 
 
 class Size(NamedTuple):

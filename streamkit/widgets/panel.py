@@ -43,11 +43,9 @@ class Panel:
             for row in range(_ROWS)
         ]
         controls = parts.row(
-            self._button("Release all", self._releaser("Release all", True, True)).add_class(
-                "sk-main"
-            ),
-            self._button("Release cache", self._releaser("Release cache", True, False)),
-            self._button("Free GPU", self._releaser("Free GPU", False, True)),
+            self._release_button("Release all", cache=True, history=True).add_class("sk-main"),
+            self._release_button("Release cache", cache=True, history=False),
+            self._release_button("Free GPU", cache=False, history=True),
             self._button("Largest variables", self._variables.show),
             self._budget,
             self._button("−", functools.partial(self._step_budget, -1)),
@@ -98,12 +96,12 @@ class Panel:
                 self._note.value = render.note("That failed:", f"{type(error).__name__}: {error}")
         self.refresh()
 
-    def _releaser(self, title: str, cache: bool, history: bool) -> Callable[[], str]:
+    def _release_button(self, title: str, cache: bool, history: bool) -> Button:
         def act() -> str:
             self._variables.hide()  # what it lists may be about to go
             return render.note(f"{title}:", repr(release(cache, history=history)))
 
-        return act
+        return self._button(title, act)
 
     def _release_one(self, position: int) -> str:
         for row in self._shown[position : position + 1]:

@@ -69,23 +69,12 @@ def _drawn(now: float, history: Sequence[Point], events: Events, width: int, nam
         if at - labelled > 44 and at < width - 40:
             shapes.append(text(at + 4, 14, label))
             labelled = round(at)
-    left = x(peak.time) > width / 2
+    peak_anchor = "end" if x(peak.time) > width / 2 else "start"
+    period = f"{span / 60:.0f} min" if span > 90 else f"{span:.0f} s"
     shapes += [
         f'<circle cx="{x(peak.time)}" cy="{roof}" r="3" fill="{KERNEL}"/>',
-        text(
-            x(peak.time),
-            roof - 6,
-            f"peak {format_size(peak.process)}",
-            "end" if left else "start",
-            1,
-        ),
-        text(
-            8,
-            height - 5,
-            f"this kernel, last {span / 60:.0f} min"
-            if span > 90
-            else f"this kernel, last {span:.0f} s",
-        ),
+        text(x(peak.time), roof - 6, f"peak {format_size(peak.process)}", peak_anchor, opacity=1),
+        text(8, height - 5, f"this kernel, last {period}"),
         f'<text x="{width - 8}" y="{height - 5}" text-anchor="end" opacity=".8">'
         f'<tspan fill="{ALARM}">▲</tspan> release</text>',
     ]

@@ -22,9 +22,11 @@ LAB_SETTINGS = {
 @contextlib.contextmanager
 def notebook_page(python, classic, folder, cells, theme="Light", scale=1):
     """A page with a notebook of `cells` open and its kernel ready."""
-    playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on PATH")
+        pytest.skip("needs Chromium on PATH: apt install chromium")
+    playwright = pytest.importorskip("playwright.sync_api", reason="pip install playwright")
+    if not classic:
+        pytest.importorskip("jupyterlab", reason="pip install jupyterlab")
     book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     book.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(book, folder / "a.ipynb")

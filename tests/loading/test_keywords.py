@@ -219,8 +219,9 @@ def test_live_passes_share_the_budget(tmp_path):
     passes = [iter(loader) for _ in range(6)]
     for one in passes:
         next(one)
-    ahead = sum(engine.ahead for engine in loader._passes.engines)
-    assert 0 < ahead <= 6 and sk.usage().prefetch <= 10_000_000
+    until(lambda: len(os.listdir(tmp_path)) > 6)
+    time.sleep(0.2)  # for any that go too far ahead
+    assert len(os.listdir(tmp_path)) <= 6 + 6 and sk.usage().prefetch <= 10_000_000
     assert [1 + len(list(one)) for one in passes] == [60] * 6
 
 

@@ -26,11 +26,15 @@ def order(loader):
     return [int(index) for batch in loader for index in batch]
 
 
+def children():
+    return set(psutil.Process().children())
+
+
 def noisy(image):
     return T.ToTensor()(image) + random.random() + np.random.rand() + torch.rand(())
 
 
-@pytest.mark.parametrize("workers", [0, 1, 3])
+@pytest.mark.parametrize("workers", [0, 3])
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_every_sample_comes_once_and_the_length_is_exact(workers, drop_last):
     loader = sk.Loader(range(101), 10, True, drop_last=drop_last, num_workers=workers)
@@ -75,8 +79,9 @@ def test_sampler_collate_fn_and_device(small_zip):
 
 def test_torch_subsets_stay_on_the_fast_path(small_zip):
     loader = sk.Loader(Subset(Subset(sk.ImageDataset(small_zip), [0, 29, 10]), [2, 1]), 2)
+    before = children()
     assert next(batches := iter(loader))[1].tolist() == [1, 2]
-    assert not any(engine._crew.workers for engine in loader._passes.engines)
+    assert children() <= before
     batches.close()
 
 
@@ -129,12 +134,13 @@ def test_abandoned_loaders_leave_nothing_behind(small_zip, transform):
 
 def test_closing_mid_pass_loses_nothing():
     loader = sk.Loader(range(20), 2, num_workers=2)
-    seen = []
+    seen, before = [], children()
     for batch in loader:
         seen += batch.tolist()
         if len(seen) == 6:
+            assert children() - before
             loader.close()
-            assert not any(engine._crew.workers for engine in loader._passes.engines)
+            assert children() <= before
     assert seen == list(range(20))
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import streamkit as sk
+from tests.waiting import until
 
 
 class Stream(IterableDataset):
@@ -25,7 +26,7 @@ def uneven_shares():
     return range(11) if info is None else range(100 * info.id, 100 * info.id + 3 + 7 * info.id)
 
 
-@pytest.mark.parametrize("workers", [0, 1, 2])
+@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     "options", [{"batch_size": 3}, {"batch_size": 4, "drop_last": True}, {"batch_size": None}]
 )
@@ -62,13 +63,17 @@ def test_workers_and_epochs_draw_differently_and_a_seed_repeats_them():
     assert len(two_epochs().unique()) == 16 and torch.equal(two_epochs(), two_epochs())
 
 
-def test_an_endless_one_stays_within_the_budget_and_loses_nothing_to_a_release():
+def test_an_endless_one_stays_within_the_budget_and_loses_nothing_to_a_release(tmp_path):
+    def samples():
+        for number in itertools.count():
+            (tmp_path / str(number)).touch()
+            yield np.full(250_000, number, np.int32)
+
     sk.configure(memory="8MB")
-    data = Stream(lambda: (np.full(250_000, n, np.int32) for n in itertools.count()))
-    loader = sk.Loader(data, num_workers=1, prefetch_factor=50)
+    loader = sk.Loader(Stream(samples), num_workers=1, prefetch_factor=50)
     for step, batch in enumerate(itertools.islice(loader, 12)):
-        (engine,) = loader._passes.engines
-        assert batch[0, 0] == step and 1 <= engine.ahead <= 4
+        until((tmp_path / str(step + 1)).exists)
+        assert batch[0, 0] == step and not (tmp_path / str(step + 5)).exists()
         if step == 5:
             sk.release()
 

@@ -22,13 +22,31 @@ def panel():
     made.close()
 
 
+def leaves(widget):
+    if not hasattr(widget, "children"):
+        return [widget]
+    return [leaf for child in widget.children for leaf in leaves(child)]
+
+
 def page(panel):
-    return "".join(getattr(widget, "value", "") for widget in panel._parts.made)
+    return "".join(getattr(widget, "value", "") for widget in leaves(panel.widget))
+
+
+def note(panel):
+    (found,) = (one for one in leaves(panel.widget) if '"sk-note"' in getattr(one, "value", ""))
+    return found.value
+
+
+def buttons(panel, label):
+    """Those that can be seen, from the top."""
+    rows = [row for row in panel.widget.children if row.layout.display != "none"]
+    return [one for row in rows for one in leaves(row) if one.description == label]
 
 
 def click(panel, label):
-    next(button for button in panel.buttons if button.description == label).click()
-    return panel._note.value
+    """Of several datasets' buttons, the newest's."""
+    buttons(panel, label)[-1].click()
+    return note(panel)
 
 
 def blocks():
@@ -62,7 +80,7 @@ def test_gpus_and_hostile_names_are_shown_as_text(panel, tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "gpus", lambda: (device, device))
     data = sk.ImageDataset(write_zip(tmp_path / '"><img src=x onerror=f()>.zip', class_images(3)))
     panel.refresh()
-    html = page(panel) + panel._release_one(len(panel._shown) - 1)
+    html = page(panel) + click(panel, "Release")
     assert len(data) and "<img" not in html and "&lt;img" in html and "T4 <i>" not in html
     assert "GPU 1 · T4" in html and "of 15.0 GiB" in html and "2.00 GiB reserved · 88% busy" in html
 
@@ -72,43 +90,38 @@ def test_buttons_say_what_they_freed(panel, label):
     data = blocks()
     sk.release(cache=False)  # so that the heap has nothing more to give back
     panel.refresh()
-    if label == "Release":
-        panel._rows[len(panel._shown) - 1].children[1].click()
-    note = panel._note.value if label == "Release" else click(panel, label)
+    said = click(panel, label)
     assert bool(cache_of(data).ram.size) == (label == "Free GPU")
     if label != "Free GPU":
-        assert 45 <= float(re.search(r"Released ([\d.]+) MiB of RAM", note)[1]) < 90
+        assert 45 <= float(re.search(r"Released ([\d.]+) MiB of RAM", said)[1]) < 90
 
 
 def test_the_budget_control(panel):
     sk.configure(memory="128MiB")
     assert "96.0 MiB" in click(panel, "−") and sk.usage().budget == 96 << 20
     click(panel, "+"), click(panel, "+")
-    assert sk.usage().budget == 192 << 20 and "192 MiB" in panel._budget.value
-
-
-def test_largest_variables_on_request(panel, monkeypatch):
-    monkeypatch.setattr("__main__.embeddings", np.zeros(32 << 20, np.uint8), raising=False)
-    panel.refresh()
-    assert "embeddings" not in page(panel)
-    click(panel, "Largest variables")
-    assert re.search("embeddings.*32.0 MiB.*In no variable", page(panel))
+    assert sk.usage().budget == 192 << 20 and re.search(
+        "Budget</span> <b[^>]*>192 MiB", page(panel)
+    )
 
 
 def test_a_variable_is_deleted_at_the_second_click_on_its_own_button(panel, space):
     space.update({"a": np.ones(60 << 20, np.uint8), "b": {"<i>": np.ones(40 << 20, np.uint8)}})
+    panel.refresh()
+    assert "60.0 MiB RAM" not in page(panel)
     click(panel, "Largest variables")
-    first, second = (row.children[1] for row in panel._variables._rows[:2])
+    assert re.search("60.0 MiB RAM.*40.0 MiB RAM.*In no variable", page(panel))
+    first, second = buttons(panel, "Delete")[:2]
     first.click(), second.click()
     assert (first.description, second.description) == ("Delete", "Really delete?")
     assert "a" in space and space["b"] and "<i>" not in page(panel).replace("<i style", "")
     first.click(), first.click()
     assert "a" not in space and space["b"]
-    assert 55 < float(re.search(r"Deleted a.*Released ([\d.]+) MiB", panel._note.value)[1]) < 90
+    assert 55 < float(re.search(r"Deleted a.*Released ([\d.]+) MiB", note(panel))[1]) < 90
     first.click()
     space["b"] = {"<i>": "another"}
     first.click()
-    assert "was not deleted" in panel._note.value and space["b"] == {"<i>": "another"}
+    assert "was not deleted" in note(panel) and space["b"] == {"<i>": "another"}
 
 
 def test_it_shows_each_folds_memory_and_the_verdict(panel, space):
@@ -124,7 +137,7 @@ def test_datasets_of_one_archive_can_be_told_apart(panel, small_zip):
     kept = [sk.ImageDataset(small_zip, T.Resize(size)) for size in (8, 16)]
     kept += [sk.ImageDataset(small_zip, size=size) for size in (8, 16)]
     panel.refresh()
-    names = [row.name for row in panel._shown if "small.zip" in row.name]
+    names = re.findall(r'title="(small.zip[^"]*)"', page(panel))
     assert len(set(names)) == len(kept) and "small.zip · Resize(16)" in names
 
 
@@ -136,10 +149,11 @@ def test_it_holds_no_dataset_and_late_or_concurrent_clicks_are_harmless(panel):
     gc.collect()
     assert not any(ref() for ref in gone)
     notes = []
-    panel._note.observe(lambda change: notes.append(change.new), "value")
+    for widget in leaves(panel.widget):
+        widget.observe(lambda change: notes.append(change.new), "value")
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda button: button.click(), panel.buttons * 2))
-    assert notes and not any("failed" in note for note in notes)
+    assert any("Released" in one for one in notes) and not any("failed" in one for one in notes)
 
 
 @pytest.fixture(scope="module")

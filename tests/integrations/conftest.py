@@ -18,8 +18,10 @@ def log(monkeypatch):
     return events
 
 
-@pytest.fixture(params=range(8), ids="{:03b}".format)
+SWITCHES = "before_epoch", "after_epoch", "after_iter"
+
+
+@pytest.fixture(params=SWITCHES)
 def switches(request):
-    """Every combination of the three switches."""
-    names = ("before_epoch", "after_epoch", "after_iter")
-    return {name: bit == "1" for name, bit in zip(names, f"{request.param:03b}", strict=True)}
+    """Each switch alone. How they combine is tested without a framework."""
+    return {name: name == request.param for name in SWITCHES}

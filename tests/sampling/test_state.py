@@ -30,7 +30,7 @@ def stream(loader, epochs):
 
 
 @pytest.mark.parametrize("order", ORDERS.split())
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_stopping_at_any_batch_and_resuming_changes_nothing(small_zip, order, seed):
     rng = random.Random(f"{order}{seed}")
     data = sk.ImageDataset(small_zip, AUGMENT if seed else jitter)

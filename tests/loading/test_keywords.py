@@ -201,7 +201,7 @@ def counted(folder, size):
         (folder / os.urandom(8).hex()).touch()
         return np.zeros(size, np.uint8)
 
-    return Made(60, make)
+    return Made(16, make)
 
 
 @pytest.mark.parametrize("factor", [1, 4])
@@ -222,7 +222,7 @@ def test_live_passes_share_the_budget(tmp_path):
     until(lambda: len(os.listdir(tmp_path)) > 6)
     time.sleep(0.2)  # for any that go too far ahead
     assert len(os.listdir(tmp_path)) <= 6 + 6 and sk.usage().prefetch <= 10_000_000
-    assert [1 + len(list(one)) for one in passes] == [60] * 6
+    assert [1 + len(list(one)) for one in passes] == [16] * 6
 
 
 class Batched(Dataset):

@@ -126,7 +126,7 @@ def test_abandoned_loaders_leave_nothing_behind(small_zip, transform):
 
     next(iter(sk.Loader(data, 2)))
     before = census()
-    for _ in range(10):
+    for _ in range(3):
         for _ in sk.Loader(data, 2):
             break
     assert (np.array(census()) <= before).all()

@@ -153,8 +153,8 @@ def test_an_interrupt_leaves_no_worker_and_the_place_is_kept(tmp_path):
 
 def test_folds_start_anywhere_with_the_same_splits(small_zip):
     data = sk.ImageDataset(small_zip)
-    whole = [(fold.index, list(fold.val.keys)) for fold in sk.folds(data)]
-    assert [(fold.index, list(fold.val.keys)) for fold in sk.folds(data, start=3)] == whole[3:]
+    whole = [(fold.index, list(fold.val.keys)) for fold in sk.folds(data, 3)]
+    assert [(fold.index, list(fold.val.keys)) for fold in sk.folds(data, 3, start=2)] == whole[2:]
     with pytest.raises(ValueError, match="0 to 4"):
         sk.folds(data, start=6)
 

@@ -178,9 +178,7 @@ def _relabelled(content: Parsed, objects: _Objects, where: str) -> dict[int, str
     are_numbers = all(isinstance(id_, int) for id_ in names)
     labels = [int(id_) for id_ in names] if are_numbers else numbered(list(names.values()))
     label_of = dict(zip(names, labels, strict=True))
-    in_order = np.array([label_of[id_] for id_ in objects.categories], np.int64)
-    collected = np.frombuffer(objects.collector.labels, np.int64)
-    collected[:] = in_order[collected]
+    objects.collector.relabel([label_of[id_] for id_ in objects.categories])
     return dict(zip(labels, names.values(), strict=True))
 
 

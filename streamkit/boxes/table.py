@@ -86,6 +86,11 @@ class Collector:
         self._ids.append(image_id)
         self._names.append(name)
 
+    def relabel(self, labels: Sequence[int]) -> None:
+        """Replace each label so far, which is a position in `labels`, by what stands there."""
+        collected = np.frombuffer(self.labels, np.int64)
+        collected[:] = np.array(labels, np.int64)[collected]
+
     def finish(
         self, format: str, names: Mapping[int, str] | None, is_relative: bool = False
     ) -> Arrays:

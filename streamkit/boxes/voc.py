@@ -56,8 +56,7 @@ def read(documents: list[Document], request: Request) -> Arrays:
         )
     places.check_pairs(owners, documents, request, collector.warnings)
     labels = numbered(list(notes.classes))
-    collected = np.frombuffer(collector.labels, np.int64)
-    collected[:] = np.array(labels, np.int64)[collected]
+    collector.relabel(labels)
     return collector.finish("Pascal VOC", dict(zip(labels, notes.classes, strict=True)))
 
 

@@ -11,6 +11,7 @@ from streamkit.boxes.places import Document, Request
 from streamkit.boxes.table import Box, Collector
 from streamkit.errors import LabelError, SourceError
 from streamkit.sources.index.saved import Arrays
+from streamkit.tables.catalog import MOST_CLASSES
 from streamkit.tables.ids import Matcher
 from streamkit.util import progress
 from streamkit.util.names import Names
@@ -24,7 +25,6 @@ _NOT_LABELS = re.compile(
     r"(^|/)(readme|licen[sc]e|requirements|notes|classes|labels|labelmap)\b[^/]*$", re.I
 )
 _NAME_LISTS = (".names", "classes.txt", "_darknet.labels", "labels.txt")
-_MOST_CLASSES = 100_000
 
 
 def label_files(request: Request) -> list[Document]:
@@ -101,7 +101,7 @@ def _objects(
 
 
 def _label(number: float, names: dict[int, str] | None) -> int:
-    if not (number.is_integer() and 0 <= number < _MOST_CLASSES):
+    if not (number.is_integer() and 0 <= number < MOST_CLASSES):
         raise ValueError("it does not start with a class number")
     if names is not None and number not in names:
         raise ValueError(f"class {number:g} is not among the {len(names)} that are named")

@@ -25,7 +25,7 @@ from streamkit.rows.opening import Files, open_source, refuse_a_split_column, ro
 from streamkit.sources import locate
 from streamkit.sources.fileset import FileSet
 from streamkit.tables import joining
-from streamkit.tables.catalog import Catalog, Classes, encode
+from streamkit.tables.catalog import Classes
 from streamkit.tables.joining import TargetColumns
 from streamkit.util.names import Names
 from streamkit.util.text import examples
@@ -238,9 +238,7 @@ def _row_fields(
         target = target if labelling.classes is None else usual
         catalog = row_choices.labelled(rows, main, keys, usual, labelling.classes)
     if label_of is not None:
-        values = [label_of(key) for key in catalog.keys]
-        labels = encode(values, catalog.keys, labelling.classes, "The target= function")
-        catalog = Catalog(catalog.keys, *labels, catalog.columns)
+        catalog = catalog.labelled_by(label_of, labelling.classes)
     labelled = label_of is not None or not (target is None or target is False)
     return RowFields(
         rows, fields, catalog, picked, labelled=labelled, exif=exif, same_size=same_size

@@ -22,12 +22,19 @@ from streamkit.records.records import FileColumn, Records
 from streamkit.records.split_folders import warn_of_own_numbers
 from streamkit.rows.opening import Files
 from streamkit.sources.storage import digest
-from streamkit.tables.catalog import Catalog, Classes, class_list, integer_labels, number_classes
+from streamkit.tables.catalog import (
+    MOST_CLASSES,
+    Catalog,
+    Classes,
+    class_list,
+    integer_labels,
+    number_classes,
+)
 from streamkit.util.optional import require_package
 
 _EXTRAS = {"iscrowd": np.int64, "area": np.float32, "difficult": np.int64}
-# Past these, labels get no list of classes, and images no table of the classes that they hold.
-_MOST_CLASSES, _MOST_CELLS = 100_000, 50_000_000
+# Past this, images get no table of the classes that they hold.
+_MOST_CELLS = 50_000_000
 
 
 def as_lists(samples: list[Any]) -> object:
@@ -141,7 +148,7 @@ class DetectionRecords(Records[bytes]):
                 positions
             ], given
         numbers = list(map(int, names))
-        if not numbers or min(numbers) < 0 or max(numbers) >= _MOST_CLASSES:
+        if not numbers or min(numbers) < 0 or max(numbers) >= MOST_CLASSES:
             return labels, []
         return labels, [names.get(str(label), str(label)) for label in range(max(numbers) + 1)]
 

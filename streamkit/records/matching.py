@@ -15,7 +15,7 @@ from streamkit.records.fields import Field
 from streamkit.sources.fileset import FileSet
 from streamkit.sources.locate import open_files
 from streamkit.tables import joining
-from streamkit.tables.catalog import Catalog, Classes, encode
+from streamkit.tables.catalog import Catalog, Classes
 from streamkit.tables.finding import TableSource
 from streamkit.util.names import Names
 from streamkit.util.text import examples
@@ -116,9 +116,7 @@ class Matched:
 
     def label(self, target: Callable[[str], object], classes: Classes | None) -> None:
         """Take each sample's label from a function of its key."""
-        keys = self.catalog.keys
-        labels = encode([target(key) for key in keys], keys, classes, "The target= function")
-        self.catalog = Catalog(keys, *labels, self.catalog.columns)
+        self.catalog = self.catalog.labelled_by(target, classes)
         self.labelled = True
 
     def _file_names(self) -> Names:

@@ -18,7 +18,7 @@ from streamkit.tables.catalog import (
 )
 from streamkit.tables.joining import TargetColumns, spelling_of
 from streamkit.tables.table import as_text
-from streamkit.tables.targets import encode_columns, encode_sequences
+from streamkit.tables.targets import encode_columns, encode_sequences, kind_and_column
 from streamkit.util.names import Names
 from streamkit.util.split_names import split_in
 from streamkit.util.text import examples
@@ -129,9 +129,7 @@ def labelled(
     if isinstance(target, Iterable) and not isinstance(target, str):
         columns = {name: _as_text(beside(rows, main, name).values()) for name in target}
         return Catalog(keys, *encode_columns(columns, "list", "", classes, rows.location))
-    kind, name = "", str(target)
-    if name.startswith(("tags:", "class:")) and name not in rows.columns:
-        kind, name = name.split(":", 1)
+    kind, name = kind_and_column(str(target), rows.columns)
     column = beside(rows, main, name)
     return Catalog(keys, *targets_of(column, kind, classes, name, rows.location))
 

@@ -168,7 +168,7 @@ def rows_in_memory(arrays: Mapping[str, ArrayLike]) -> Rows:
 
 
 def rows_of_npy(storage: Storage) -> Rows:
-    column = _column(as_file(storage), storage.location, partial(_itself, storage))
+    column = _column(as_file(storage), storage.location, already_open(storage))
     if column is None:
         raise SourceError(
             f"{storage.location} has no rows. Save an array with a row for each sample."
@@ -224,6 +224,11 @@ def _column(file: IO[bytes], location: str, open_storage: Callable[[], Storage])
         return None
     limits.check_members(location, shape[0])
     return StoredArray(open_storage, file.tell(), shape, dtype, is_fortran)
+
+
+def already_open(storage: Storage) -> Callable[[], Storage]:
+    """For a `StoredArray`. Unlike a lambda, it can be pickled."""
+    return partial(_itself, storage)
 
 
 def _itself(storage: Storage) -> Storage:

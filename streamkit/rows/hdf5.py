@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from streamkit.errors import SourceError
-from streamkit.rows.arrays import BLOCK, ArrayColumn, Rearranged, StoredArray
+from streamkit.rows.arrays import BLOCK, ArrayColumn, Rearranged, StoredArray, already_open
 from streamkit.rows.columns import Column, Kind, Rows, blaming
 from streamkit.sources import limits
 from streamkit.sources.storage import Storage, as_file
@@ -22,7 +22,7 @@ from streamkit.util.optional import require_package
 Node: TypeAlias = Any
 
 _MOST_ARRAYS, _DEEPEST = 10_000, 16
-_LOOKED_AT = 3
+_LOOKED_AT, _SIGNATURE_BYTES = 3, 16
 
 
 class _File:
@@ -34,9 +34,6 @@ class _File:
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_opened": {}}
-
-    def __call__(self) -> Storage:
-        return self.storage
 
     @contextlib.contextmanager
     def root(self) -> Iterator[Node]:
@@ -84,13 +81,13 @@ def _own_member(group: Node, name: str) -> Node:
     return None if is_elsewhere else member
 
 
-def _lone_bytes(member: Node, most: int = 16) -> bytes:
+def _lone_bytes(member: Node) -> bytes:
     """The start of a dataset that is one string of bytes, in any of the ways to store one."""
     shape = getattr(member, "shape", None)
     if shape == ():
         return _as_bytes(member[()])
     if shape and len(shape) == 1 and member.dtype == np.uint8 and not _missing_filter(member):
-        return _as_bytes(member[:most])
+        return _as_bytes(member[:_SIGNATURE_BYTES])
     return b""
 
 
@@ -111,7 +108,7 @@ def _array(file: _File, dataset: Node) -> Column:
         dataset.dtype.kind in "iuf" and dataset.id.get_type().get_size() == dataset.dtype.itemsize
     )
     if is_plain and (offset := dataset.id.get_offset()) and dataset.id.get_storage_size():
-        return StoredArray(file, offset, dataset.shape, dataset.dtype)
+        return StoredArray(already_open(file.storage), offset, dataset.shape, dataset.dtype)
     return _Array(file, dataset)
 
 

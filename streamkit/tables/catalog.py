@@ -2,7 +2,7 @@
 
 import hashlib
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +13,7 @@ from streamkit.util.text import examples
 
 UNLABELLED = -1
 # Integers above this are taken for measurements or ids, and get no list of classes.
-_MOST_CLASSES = 100_000
+MOST_CLASSES = 100_000
 
 Classes = Sequence[object] | Mapping[str, int] | Mapping[int, int]
 
@@ -35,6 +35,12 @@ class Catalog:
         columns = {name: column.take(rows) for name, column in self.columns.items()}
         digested = None if self.digested is None else self.digested[rows]
         return Catalog(self.keys.take(rows), self.targets[rows], self.classes, columns, digested)
+
+    def labelled_by(self, label_of: Callable[[str], object], classes: Classes | None) -> "Catalog":
+        """With each sample's label from the user's ``target=`` function of its key."""
+        values = [label_of(key) for key in self.keys]
+        labels = encode(values, self.keys, classes, "The target= function")
+        return Catalog(self.keys, *labels, self.columns)
 
     def digest(self) -> "hashlib._Hash":
         """Of the keys and targets. Stored loader states hold it, so it must never change."""
@@ -121,7 +127,7 @@ def integer_labels(
     """Integer labels stay as they are, so class `i` is always label `i`."""
     low, high = targets.min(), targets.max()
     if names is None:
-        countable = low >= 0 and high < _MOST_CLASSES
+        countable = low >= 0 and high < MOST_CLASSES
         return targets, [str(label) for label in range(high + 1)] if countable else []
     if all(name.lstrip("-").isdecimal() for name in names):  # the list is of the labels themselves
         return number_classes([str(label) for label in targets.tolist()], names, where)

@@ -15,7 +15,7 @@ from streamkit.tables.finding import TableSource, load
 from streamkit.tables.ids import AMBIGUOUS, Matcher
 from streamkit.tables.name_index import ABSENT
 from streamkit.tables.table import Table
-from streamkit.tables.targets import blank, encode_columns, encode_sequences
+from streamkit.tables.targets import blank, encode_columns, encode_sequences, kind_and_column
 from streamkit.tables.values import to_numbers
 from streamkit.util.names import Names
 from streamkit.util.text import examples
@@ -227,12 +227,11 @@ def _choose(
                 f"{examples(list(others), 50)}, or target=False for no labels."
             )
         return "", others
-    kind, wanted = "", [str(target)]
-    if isinstance(target, str):
-        if target.startswith(("tags:", "class:")) and target not in columns:
-            kind, *wanted = target.split(":", 1)
-    elif isinstance(target, Iterable):
+    if isinstance(target, Iterable) and not isinstance(target, str):
         kind, wanted = "list", list(target)
+    else:
+        kind, name = kind_and_column(str(target), columns)
+        wanted = [name]
     real = [spelling_of(columns, name, where) for name in wanted]
     if not real or len(set(real)) < len(real):
         raise LabelError(f"target= must list columns of {where} once each, not {wanted}.")

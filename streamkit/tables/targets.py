@@ -3,6 +3,7 @@
 import re
 import unicodedata
 import warnings
+from collections.abc import Container
 
 import numpy as np
 
@@ -24,6 +25,14 @@ def blank(cells: Names, separator: str) -> np.ndarray:
         return np.isnan(numbers)
     distinct, positions = cells.distinct()
     return np.fromiter(map(GAPS.__contains__, distinct), bool, len(distinct))[positions]
+
+
+def kind_and_column(target: str, columns: Container[str]) -> tuple[str, str]:
+    """The two parts of ``"tags:y"`` or ``"class:y"``. The kind of a plain name is empty."""
+    if target.startswith(("tags:", "class:")) and target not in columns:
+        kind, _, name = target.partition(":")
+        return kind, name
+    return "", target
 
 
 def encode_columns(

@@ -93,9 +93,9 @@ class _Objects:
         self.faults: dict[int, str] = {}
 
     def take(self, one: Parsed) -> Parsed:
-        if "image_id" not in one or (
-            "file_name" in one and not {"bbox", "segments_info"} & one.keys()
-        ):
+        if "image_id" not in one:
+            return one
+        if "file_name" in one and not {"bbox", "segments_info"} & one.keys():  # an image
             return one
         if "segments_info" in one or "caption" in one:
             raise ValueError("it is a panoptic or captions file; pass the instances file")
@@ -150,12 +150,10 @@ def _finished(content: Parsed, objects: _Objects, document: Document, request: R
     for image, member in zip(images, members.tolist(), strict=True):
         owner, name = objects.owner_of(image["id"]), image["file_name"]
         fault = objects.faults.get(owner)
-        if member < 0:
-            fault = (
-                "could be several files"
-                if member == AMBIGUOUS
-                else f"is not in {request.files.location}"
-            )
+        if member == AMBIGUOUS:
+            fault = "could be several files"
+        elif member < 0:
+            fault = f"is not in {request.files.location}"
         if fault:
             collector.faults.append(f"{where}: {name!r}: {fault}")
         else:

@@ -66,10 +66,8 @@ def masks_of(
     masks = np.zeros((len(outlines), *size), np.uint8)
     for mask, parts in zip(masks, outlines, strict=True):
         for part in range(*parts):
-            data, kind = (
-                arrays["part_data"][ends[part] : ends[part + 1]].tobytes(),
-                arrays["part_kinds"][part],
-            )
+            data = arrays["part_data"][ends[part] : ends[part + 1]].tobytes()
+            kind = arrays["part_kinds"][part]
             if kind == _POLYGON:
                 points = np.frombuffer(data, np.float64, len(data) // 16 * 2).reshape(-1, 2) * scale
                 if not (np.abs(points) < _FURTHEST).all():

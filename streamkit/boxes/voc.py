@@ -95,9 +95,8 @@ class _Notes:
             raise ValueError(f"it holds <{root.tag[:40]}>, where Pascal VOC has <annotation>")
         self._file_names[owner] = re.split(r"[/\\]", _text(root, "filename"))[-1]
         width, height = (int(_number(root, f"size/{side}", 0)) for side in ("width", "height"))
-        self.sizes[owner] = (
-            (width, height) if 0 < min(width, height) <= max(width, height) < 2**31 else (0, 0)
-        )
+        is_a_size = 0 < width < 2**31 and 0 < height < 2**31
+        self.sizes[owner] = (width, height) if is_a_size else (0, 0)
         for one in root.findall("object"):
             if not (name := _text(one, "name")):
                 raise ValueError("an object has no name")
@@ -135,11 +134,8 @@ def _images_of_the_split(request: Request, warnings: list[str]) -> np.ndarray:
         return request.images_of_the_split(others=lists)
     names, wanted = request.files.names.take(request.images), np.zeros(len(request.images), bool)
     for document, lines in lists[found[0]]:
-        root, ids = (
-            document.name.rpartition("ImageSets/")[0],
-            {posixpath.basename(line) for line in lines},
-        )
-        root = root if request.notes is request.files else ""
+        root = document.name.rpartition("ImageSets/")[0] if request.notes is request.files else ""
+        ids = {posixpath.basename(line) for line in lines}
         wanted |= [
             name.startswith(root)
             and not ids.isdisjoint((places.stem_of(name), posixpath.basename(name)))

@@ -71,7 +71,7 @@ def image_records(
     labelling: Labelling,
     options: ImageOptions,
 ) -> Records[Any]:
-    if listed := None if arrays.is_array(source) else image_labels.listed_images(source):
+    if not arrays.is_array(source) and (listed := image_labels.listed_images(source)):
         if split is not None:
             raise ValueError("split= picks a folder, so it is not for a list of images.")
         return _image_files(listed[0], labelling, options, listed[1])

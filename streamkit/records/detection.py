@@ -124,11 +124,8 @@ class DetectionRecords(Records[bytes]):
             warnings.warn(f"{report} They are left out.", stacklevel=4)
         if not count:
             raise SourceError(f"The annotations of {self.name} list no images. Check the split.")
-        if (
-            "outlines" in self._arrays
-            and len(self._arrays["labels"])
-            and not len(self._arrays["part_kinds"])
-        ):
+        wants_masks = "outlines" in self._arrays
+        if wants_masks and len(self._arrays["labels"]) and not len(self._arrays["part_kinds"]):
             raise LabelError(f"{self.name} has boxes but no outlines. Leave out masks=True.")
         for warning in self._facts.warnings:
             warnings.warn(f"{self.name}: {warning}", stacklevel=4)
@@ -138,15 +135,14 @@ class DetectionRecords(Records[bytes]):
         labels, names = self._arrays["labels"], self._facts.names
         used, positions = np.unique(labels, return_inverse=True)
         if names is None:
+            if not len(used):
+                return labels, given or []
             if given is None or not {*map(str, used)} <= set(given):
-                return (
-                    integer_labels(labels, given, self.name) if len(used) else (labels, given or [])
-                )
+                return integer_labels(labels, given, self.name)
             names = {str(label): str(label) for label in used}
         if given is not None:
-            return number_classes([names[str(label)] for label in used], given, self.name)[0][
-                positions
-            ], given
+            renumbered, _ = number_classes([names[str(label)] for label in used], given, self.name)
+            return renumbered[positions], given
         numbers = list(map(int, names))
         if not numbers or min(numbers) < 0 or max(numbers) >= MOST_CLASSES:
             return labels, []

@@ -110,10 +110,8 @@ def _by_their_folders(
     in_classes, by_folder = layout.by_folder(files, classes)
     label_of = np.full(len(files), -1)
     label_of[in_classes] = by_folder.targets
-    if (
-        by_folder.classes
-        and (strays := (label_of[members] < 0) & (by_folder.targets >= 0).any()).any()
-    ):
+    strays = label_of[members] < 0
+    if by_folder.classes and (by_folder.targets >= 0).any() and strays.any():
         raise LabelError(
             f"{catalog.keys.take(strays)[0]!r} is in no class folder of {files.location}. "
             "Leave it out, or pass labels=."

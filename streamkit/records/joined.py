@@ -19,10 +19,10 @@ from streamkit.sources.fileset import FileSet
 from streamkit.tables.catalog import Catalog
 from streamkit.util.text import examples
 
-Files = dict[str, Encoded | None]
+FileOfEachField = dict[str, Encoded | None]
 
 
-class JoinedRecords(Records[Files]):
+class JoinedRecords(Records[FileOfEachField]):
     """Each sample is a dict: its decoded files, ``"target"``, ``"key"`` and the table's columns.
 
     With `same_size`, an image and its mask must be of one height and width.
@@ -51,8 +51,8 @@ class JoinedRecords(Records[Files]):
     def catalog(self) -> Catalog:
         return self._matched.catalog
 
-    def read(self, row: int) -> Files:
-        raw: Files = dict.fromkeys(self._fields)
+    def read(self, row: int) -> FileOfEachField:
+        raw: FileOfEachField = dict.fromkeys(self._fields)
         for name, (files, members, _) in self.file_columns.items():
             if (member := members.item(row)) >= 0:
                 raw[name] = self._file(name, files, member)
@@ -76,7 +76,7 @@ class JoinedRecords(Records[Files]):
         others = [(files.read_at(at), files.describe(at)) for at in slices[1:]]
         return file._replace(series=[(file.data, file.name), *others])
 
-    def decode(self, row: int, raw: Files, spare: object) -> object:
+    def decode(self, row: int, raw: FileOfEachField, spare: object) -> object:
         sample: dict[str, object] = {}
         for name in self._fields:
             file = raw.pop(name)

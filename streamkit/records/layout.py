@@ -55,9 +55,8 @@ def classes_across(source: FileSet, split: str, splits: list[str]) -> list[str] 
         with contextlib.suppress(LabelError, SourceError), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they are given when that split itself is opened
             part = source.under(folder)
-            root, children = _class_root(
-                part, _count_by_folder(part.names.take(find_samples(part)))[0], []
-            )
+            counts, _ = _count_by_folder(part.names.take(find_samples(part)))
+            root, children = _class_root(part, counts, [])
             found[folder] = set(children or root[-1:])
     classes = set(found.get(split, ()))
     for _ in splits:  # two small splits may meet only through a third
@@ -69,15 +68,14 @@ def by_folder(source: FileSet, classes: Classes | None) -> tuple[np.ndarray, Cat
     """Images and their labels, in torchvision's order: by class, then folder, then name."""
     images, given = find_images(source), class_list(classes) or []
     members = strays.without_a_second_copy(source, images)
-    if not any(strays.MASK_FOLDERS & {name.lower()} for name in given):
+    if not any(name.lower() in strays.MASK_FOLDERS for name in given):
         members = strays.without_masks(source, members)
     names = source.names.take(members)
     counts, folder_of = _count_by_folder(names)
     number = {folder: position for position, folder in enumerate(counts)}
     root, children = _class_root(source, counts, given)
-    strays.warn_of_other_formats(
-        source, images, "".join(f"{part}/" for part in root[: len(root) - (not children)])
-    )
+    above_classes = root if children else root[:-1]
+    strays.warn_of_other_formats(source, images, "".join(f"{part}/" for part in above_classes))
     depth = len(root)
     if children:
         class_of = {

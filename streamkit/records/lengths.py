@@ -27,7 +27,7 @@ _AHEAD = 64
 
 def lengths_of(records: Records, rows: np.ndarray, by: LengthsBy, on_fault: OnFault) -> np.ndarray:
     """One length for each of `rows`. See `BaseDataset.lengths`."""
-    fields, catalog = _measurable(records), records.catalog
+    fields, catalog = _measurable_files(records), records.catalog
     measures = records.measurable()
     if measures and (by is None or (isinstance(by, str) and by in measures)):
         field = by or next(iter(measures))
@@ -74,7 +74,7 @@ def checked(given: Iterable[object], count: int, name: Callable[[int], object]) 
     return lengths
 
 
-def _measurable(records: Records) -> dict[str, FileColumn]:
+def _measurable_files(records: Records) -> dict[str, FileColumn]:
     """The fields whose headers state a length, the likeliest to be meant first."""
     return {
         name: column

@@ -106,10 +106,8 @@ class Matched:
             bounds = np.cumsum([0, *np.bincount(groups)[groups[firsts]]])
             self.groups = catalog.take(order), bounds
             targets = _one_for_each_group(self.groups[0], bounds, target)
-            picked, catalog = (
-                picked[firsts],
-                dataclasses.replace(catalog.take(firsts), targets=targets),
-            )
+            picked = picked[firsts]
+            catalog = dataclasses.replace(catalog.take(firsts), targets=targets)
         self.members = {name: members[picked] for name, members in self.members.items()}
         self.catalog = catalog
         self.labelled = target is not None and target is not False

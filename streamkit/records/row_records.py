@@ -62,9 +62,9 @@ class _RowRecords(Records[Raw]):
         if decoder is None:
             return column.shape[0]
         data = column.cell(self._picked.item(row))
-        return (
-            decoder.length(io.BytesIO(data), self.describe(row)) if isinstance(data, bytes) else 0
-        )
+        if not isinstance(data, bytes):
+            return 0
+        return decoder.length(io.BytesIO(data), self.describe(row))
 
 
 class RowImages(_RowRecords[object]):
@@ -103,9 +103,9 @@ class RowImages(_RowRecords[object]):
         return restored(decoded) if spare is None and not self._options.size else decoded
 
     def measurable(self) -> Mapping[str, Measure]:
-        return (
-            {} if self._arrays else {"image": partial(self._length, self._main, DECODERS["image"])}
-        )
+        if self._arrays:
+            return {}
+        return {"image": partial(self._length, self._main, DECODERS["image"])}
 
     def identity(self) -> str:
         return f"rows {image.VERSION} {self._identity} {self._column_name!r} {self._options}"

@@ -119,10 +119,9 @@ class StoredArray(ArrayColumn):
     def rows(self, start: int, stop: int) -> np.ndarray:
         if self._is_fortran:
             return self._copy.row(start) if stop - start == 1 else next(self._gathered(start, stop))
-        place = self._offset + start * self.row_size, (stop - start) * self.row_size
-        return np.frombuffer(read_exactly(self._storage, *place), self.dtype).reshape(
-            -1, *self.shape
-        )
+        offset = self._offset + start * self.row_size
+        data = read_exactly(self._storage, offset, (stop - start) * self.row_size)
+        return np.frombuffer(data, self.dtype).reshape(-1, *self.shape)
 
     def close(self) -> None:
         if "_storage" in vars(self):

@@ -174,7 +174,8 @@ class _ById(Column):
     def cell(self, row: int) -> object:
         with self._file.root() as root:
             member = _own_member(root[self._group], self._ids[row])
-            return _as_bytes(member[()]) or None if hasattr(member, "dtype") else None
+            is_dataset = hasattr(member, "dtype")
+            return (_as_bytes(member[()]) or None) if is_dataset else None
 
     def names(self) -> Names:
         return self._ids

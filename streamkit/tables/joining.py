@@ -164,12 +164,7 @@ def _require_agreement(picked: np.ndarray, keys: Names, columns: list[Names], wh
 def _named(table: Table, matcher: Matcher, where: str) -> Columns:
     """The columns by name. Without a header, they are called 0, 1, 2 and so on."""
     header = table.header
-    if table.separator and any(
-        matcher.candidates(name) and (not cells or (matcher.find(cells[:20]) != ABSENT).any())
-        for name, cells in zip(header, table.columns, strict=True)
-        # A column that pandas calls 0 is no reason to take a header for a row.
-        if name and all(header) and not (name.isdecimal() and name in cells and name != header[0])
-    ):
+    if _header_is_a_row(table, matcher):
         pairs = zip(header, table.columns, strict=True)
         table.columns = [Names.joined([Names.of([name]), cells]) for name, cells in pairs]
         header = [str(i) for i in range(len(header))]
@@ -182,6 +177,19 @@ def _named(table: Table, matcher: Matcher, where: str) -> Columns:
     if not any(columns.values()):
         raise LabelError(f"{where} has no rows. Give it a header, and a row for each file.")
     return columns
+
+
+def _header_is_a_row(table: Table, matcher: Matcher) -> bool:
+    """Whether one of its cells names a file, as those below it do."""
+    if not (table.separator and all(table.header)):
+        return False
+    for name, cells in zip(table.header, table.columns, strict=True):
+        # A column that pandas calls 0 is no reason to take a header for a row.
+        if name.isdecimal() and name in cells and name != table.header[0]:
+            continue
+        if matcher.candidates(name) and (not cells or (matcher.find(cells[:20]) != ABSENT).any()):
+            return True
+    return False
 
 
 def _infer_key(columns: Columns, matcher: Matcher, where: str) -> Names:

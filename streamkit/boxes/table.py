@@ -14,7 +14,7 @@ from streamkit.sources.index.saved import Arrays
 from streamkit.util.text import examples
 
 # Raise this whenever the same files would give other arrays.
-VERSION = 2
+VERSION = 3
 _EXTRAS = {"iscrowd": "B", "area": "f", "difficult": "B"}
 
 Box = Sequence[float]
@@ -44,7 +44,7 @@ class Facts:
 
 
 class Collector:
-    """Takes objects in any order. Each has an `owner`: any number that stands for its image."""
+    """Takes objects in any order. Each has an `owner`: a number that its images have too."""
 
     def __init__(self, with_shapes: bool, extras: Sequence[str] = ()) -> None:
         self.owners, self.labels = array("q"), array("q")
@@ -95,30 +95,25 @@ class Collector:
         self, format: str, names: Mapping[int, str] | None, is_relative: bool = False
     ) -> Arrays:
         images = np.array(self._images, np.int64).reshape(-1, 4)
-        owners, boxes = np.array(self.owners), np.array(self.boxes).reshape(-1, 4)
-        row_of = np.full(1 + max(owners.max(initial=0), images[:, 0].max(initial=0)), -1)
-        row_of[images[:, 0]] = np.arange(len(images))
-        rows = row_of[owners]
-        has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-        self._warn_of(rows[(rows >= 0) & ~has_area], "boxes have no area and are dropped")
-        (kept,) = np.nonzero((rows >= 0) & has_area)
-        kept = kept[np.argsort(rows[kept], kind="stable")]
+        boxes = np.array(self.boxes).reshape(-1, 4)
+        objects, rows = self._objects_of(images[:, 0])
+        has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)[objects]
+        self._warn_of(rows[~has_area], "boxes have no area and are dropped")
+        kept, rows = objects[has_area], rows[has_area]
         are_numbers = all(isinstance(one, int) and abs(one) < 2**63 for one in self._ids)
         arrays = {
             "members": images[:, 1],
             "sizes": images[:, 2:],
             "ids": np.array(self._ids if are_numbers else [], np.int64),
-            "bounds": np.searchsorted(rows[kept], np.arange(len(images) + 1)),
+            "bounds": np.searchsorted(rows, np.arange(len(images) + 1)),
             "boxes": boxes[kept],
             "labels": np.array(self.labels)[kept],
             **{name: np.array(column)[kept] for name, column in self.extras.items()},
         }
         if self.shapes is not None:
             arrays |= self.shapes.arrays(kept)
-            self._warn_of(
-                rows[kept][self.shapes.are_empty(kept)],
-                "objects have no outline, and so an empty mask",
-            )
+            lack_outlines = self.shapes.are_empty(kept)
+            self._warn_of(rows[lack_outlines], "objects have no outline, and so an empty mask")
         facts = Facts(
             format,
             None if names is None else {str(label): name for label, name in names.items()},
@@ -128,6 +123,15 @@ class Collector:
             self.warnings,
         )
         return {**arrays, "facts": np.frombuffer(json.dumps(vars(facts)).encode(), np.uint8)}
+
+    def _objects_of(self, image_owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The objects of one image after another, and the row of the image that each is in."""
+        owners = np.array(self.owners)
+        by_owner = np.argsort(owners, kind="stable")
+        starts, stops = np.searchsorted(owners[by_owner], [image_owners, image_owners + 1])
+        rows = np.repeat(np.arange(len(image_owners)), stops - starts)
+        place_in_image = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        return by_owner[starts[rows] + place_in_image], rows
 
     def _warn_of(self, rows: np.ndarray, what: str) -> None:
         if len(rows):

@@ -266,3 +266,10 @@ def test_voc_says_what_a_split_lacks(tmp_path):
     files["Segmentation_data/VOC2007/ImageSets/Main/train.txt"] += b"gone\n"
     with pytest.warns(UserWarning, match="lists 1 missing images: 'gone'"):
         assert len(sk.DetectionDataset(write_folder(tmp_path, files), split="train")) == 3
+
+
+@pytest.mark.parametrize("notes", [{"a.xml": voc_xml}, {"a.txt": yolo_rows}], ids=["voc", "yolo"])
+def test_one_picture_in_two_formats_has_its_boxes_in_both(tmp_path, notes):
+    files = {name: write([(0, 0, 0, 20, 16)]) for name, write in notes.items()}
+    write_folder(tmp_path, {"a.jpg": PHOTO, "a.png": PHOTO, **files})
+    assert objects_in(sk.DetectionDataset(tmp_path)) == [[(0, 0, 0, 20, 16)]] * 2

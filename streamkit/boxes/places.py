@@ -75,10 +75,10 @@ class Request(NamedTuple):
             if len(set(filter(None, found.values()))) > 1:
                 raise several_splits(self.files, real)
             return self.images
-        own = {folder: is_in_split(folder, self.split) for folder in found}
-        if not any(own.values()):
+        own = set(named_for(self.split, found))
+        if not own:
             raise no_such_split(self.files, self.split, real)
-        return self.images[[own[folder] for folder in folders]]
+        return self.images[[folder in own for folder in folders]]
 
 
 def text_of(data: bytes) -> str:
@@ -95,6 +95,17 @@ def is_in_split(path: str, split: str) -> bool:
     if split_in(split) and (part := split_of(path)):
         return is_split(part, split)
     return any(is_split(part, split) for part in path.split("/"))
+
+
+def named_for(split: str, paths: Iterable[str]) -> list[str]:
+    """The paths of this split. One such as ``train_val`` counts only where there is no other."""
+    found = [path for path in paths if is_in_split(path, split)]
+    return [path for path in found if not _names_several_splits(path)] or found
+
+
+def _names_several_splits(path: str) -> bool:
+    words = re.findall("[a-z]+", (split_of(path) or "").lower())
+    return len(set(filter(None, map(split_in, words)))) > 1
 
 
 def several_splits(files: FileSet, names: Sequence[str]) -> SourceError:

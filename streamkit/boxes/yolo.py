@@ -1,5 +1,6 @@
 """YOLO: a text file for each image, and a ``data.yaml`` or Darknet's ``obj.data`` for them all."""
 
+import collections
 import posixpath
 import re
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from streamkit.tables.catalog import MOST_CLASSES
 from streamkit.tables.ids import Matcher
 from streamkit.util import progress
 from streamkit.util.names import Names
-from streamkit.util.split_names import SPLITS, is_split, split_in
+from streamkit.util.split_names import SPLITS, split_in
 from streamkit.util.structured import Parsed, parse_yaml
 from streamkit.util.text import examples
 
@@ -69,6 +70,8 @@ def read(document: Document | None, request: Request) -> Arrays:
     places.check_pairs(owners, documents, request, collector.warnings)
     owner_of = dict(zip(request.images.tolist(), owners, strict=True))
     members = _images_of_the_split(settings, document, request, collector).tolist()
+    if all(owner_of[member] is None for member in members):
+        collector.warnings.append("no image of this split has a text file, so none has objects.")
     with progress.bar("Reading annotations", len(members), "files") as bar:
         for row, member in enumerate(members):
             try:
@@ -162,13 +165,12 @@ def _images_of_the_split(
         for key, value in settings.items()
         if key in SPLITS and value not in ("", "null", "~")
     }
-    if not entries:
-        lists = {one.name for one in request.documents(".txt") if "ImageSets/" not in one.name}
-        lists -= {one.name for one in label_files(request)}
-        entries = {stem: name for name in sorted(lists) if split_in(stem := places.stem_of(name))}
-    if request.split is None and len(entries) > 1:
-        raise places.several_splits(request.files, list(entries))
-    keys = [key for key in entries if request.split is None or is_split(key, request.split)]
+    entries = entries or _lists_of_splits(request)
+    keys = list(entries)
+    if request.split is not None:
+        keys = [request.split] if request.split in keys else places.named_for(request.split, keys)
+    if len(keys) > 1:
+        raise places.several_splits(request.files, keys)
     paths = entries[keys[0]] if keys else []
     root = document.folder if document and request.notes is request.files else ""
     base = settings["path"] if isinstance(settings.get("path"), str) else ""
@@ -176,12 +178,26 @@ def _images_of_the_split(
     for path in paths if isinstance(paths, list) else [paths]:
         if isinstance(path, str):
             within = _listed(posixpath.join(base, path), root, request, collector)
-            found[path] = within if len(within) else _listed(path, root, request, collector)
+            if base and not len(within):
+                within = _listed(path, root, request, collector)
+            found[path] = within
     if any(map(len, found.values())):
         if empty := [path for path, images in found.items() if not len(images)]:
             collector.warnings.append(f"the split lists {examples(empty)}, which has no images.")
         return np.unique(np.concatenate(list(found.values())))
     return request.images_of_the_split(others=entries)
+
+
+def _lists_of_splits(request: Request) -> dict[str, str]:
+    """Such as ``train.txt``, by their stems. Those that share one go by their folders as well."""
+    others = {one.name for one in request.documents(".txt") if "ImageSets/" not in one.name}
+    others -= {one.name for one in label_files(request)}
+    stems = {name: stem for name in sorted(others) if split_in(stem := places.stem_of(name))}
+    counts = collections.Counter(stems.values())
+    return {
+        stem if counts[stem] == 1 else posixpath.splitext(name)[0]: name
+        for name, stem in stems.items()
+    }
 
 
 def _listed(path: str, root: str, request: Request, collector: Collector) -> np.ndarray:

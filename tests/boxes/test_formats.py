@@ -273,3 +273,32 @@ def test_one_picture_in_two_formats_has_its_boxes_in_both(tmp_path, notes):
     files = {name: write([(0, 0, 0, 20, 16)]) for name, write in notes.items()}
     write_folder(tmp_path, {"a.jpg": PHOTO, "a.png": PHOTO, **files})
     assert objects_in(sk.DetectionDataset(tmp_path)) == [[(0, 0, 0, 20, 16)]] * 2
+
+
+def yolo_with(tmp_path, files, **options):
+    labelled = {"a.png": PHOTO, "b.png": PHOTO, "a.txt": yolo_rows(ONE["a"]), "b.txt": b""}
+    return sk.DetectionDataset(write_folder(tmp_path, labelled | files), **options)
+
+
+@pytest.mark.parametrize("val", ["val", "valid"])
+def test_a_list_or_folder_of_two_splits_is_neither_of_them(tmp_path, val):
+    lists = {"train_val.txt": b"a.png\nb.png", f"{val}.txt": b"b.png"}
+    assert yolo_with(tmp_path / "lists", lists, split="val").keys == ["b.png"]
+    pair = {"a.png": PHOTO, "a.xml": voc_xml(ONE["a"])}
+    for folder in ("train_val", val):
+        write_folder(tmp_path / "folders" / folder, pair)
+    for split, folder in (("val", val), ("train_val", "train_val")):
+        assert sk.DetectionDataset(tmp_path / "folders", split=split).keys == [f"{folder}/a.png"]
+
+
+@pytest.mark.parametrize("first, second", [("val_1", "val_2"), ("fold1/val", "fold2/val")])
+def test_several_lists_for_a_split_are_a_choice(tmp_path, first, second):
+    lists = {f"{first}.txt": b"a.png", f"{second}.txt": b"b.png"}
+    with pytest.raises(sk.SourceError, match=f"'{first}', '{second}'. Pass one as split="):
+        yolo_with(tmp_path, lists, split="val")
+    assert yolo_with(tmp_path, lists, split=second).keys == ["b.png"]
+
+
+def test_a_yolo_split_without_any_labels_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="no image of this split has a text file"):
+        yolo_with(tmp_path, {"val/c.png": PHOTO}, split="val")

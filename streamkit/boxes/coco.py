@@ -11,6 +11,7 @@ from streamkit.boxes.table import Collector, numbered
 from streamkit.errors import LabelError, SourceError
 from streamkit.sources.index.saved import Arrays
 from streamkit.tables.ids import AMBIGUOUS, Matcher
+from streamkit.tables.targets import one_spelling
 from streamkit.util.names import Names
 from streamkit.util.split_names import split_in
 from streamkit.util.structured import Parsed, parse_json
@@ -166,7 +167,13 @@ def _finished(content: Parsed, objects: _Objects, document: Document, request: R
 
 def _relabelled(content: Parsed, objects: _Objects, where: str) -> dict[int, str]:
     """Give the objects their categories' own ids. Returns the names by those."""
-    names = {_plain(one["id"]): str(one["name"]) for one in content.get("categories") or ()}
+    names: dict[int | str, str] = {}
+    for category in content.get("categories") or ():
+        id_, name = _plain(category["id"]), one_spelling(str(category["name"]))
+        if names.setdefault(id_, name) != name:
+            raise LabelError(
+                f"{where} gives both {names[id_]!r} and {name!r} the id {id_!r}. Renumber them."
+            )
     if unknown := [id_ for id_ in objects.categories if id_ not in names]:
         if names:
             raise LabelError(

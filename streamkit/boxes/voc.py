@@ -12,6 +12,7 @@ from streamkit.boxes.places import Document, Request
 from streamkit.boxes.table import Collector, numbered
 from streamkit.errors import LabelError, SourceError
 from streamkit.sources.index.saved import Arrays
+from streamkit.tables.targets import one_spelling
 from streamkit.util import progress
 from streamkit.util.split_names import is_split
 from streamkit.util.structured import parse_xml
@@ -98,7 +99,7 @@ class _Notes:
         is_a_size = 0 < width < 2**31 and 0 < height < 2**31
         self.sizes[owner] = (width, height) if is_a_size else (0, 0)
         for one in root.findall("object"):
-            if not (name := _text(one, "name")):
+            if not (name := one_spelling(_text(one, "name"))):
                 raise ValueError("an object has no name")
             box = [_number(one, f"bndbox/{corner}") for corner in _CORNERS]
             is_difficult = _text(one, "difficult").lower() in ("1", "1.0", "true", "yes")

@@ -14,6 +14,7 @@ from streamkit.errors import LabelError, SourceError
 from streamkit.sources.index.saved import Arrays
 from streamkit.tables.catalog import MOST_CLASSES
 from streamkit.tables.ids import Matcher
+from streamkit.tables.targets import one_spelling
 from streamkit.util import progress
 from streamkit.util.names import Names
 from streamkit.util.split_names import SPLITS, split_in
@@ -26,6 +27,8 @@ _NOT_LABELS = re.compile(
     r"(^|/)(readme|licen[sc]e|requirements|notes|classes|labels|labelmap)\b[^/]*$", re.I
 )
 _NAME_LISTS = (".names", "classes.txt", "_darknet.labels", "labels.txt")
+_ROW = re.compile(r"\s*[\d.]+(?:[ \t]+[-\d.e]+){4}")
+_CLASSES_SETTING = re.compile(r"\W*(names|nc)\W*[:=]")
 
 
 def label_files(request: Request) -> list[Document]:
@@ -40,19 +43,15 @@ def label_files(request: Request) -> list[Document]:
 
 def has_labels(request: Request) -> bool:
     """Whether some text file starts like a row of boxes."""
-    rows = (
-        one.read().lstrip(b"\xef\xbb\xbf")
-        for one in label_files(request)[:100]
-        if one.size < 1 << 20
-    )
-    return any(re.match(rb"\s*[\d.]+(?:[ \t]+[-\d.e]+){4}", data) for data in rows)
+    some = (one for one in label_files(request)[:100] if one.size < 1 << 20)
+    return any(_ROW.match(places.text_of(one.read())) for one in some)
 
 
 def settings_in(request: Request) -> Document | None:
     found = [
         one
         for one in request.documents(".yaml", ".yml", ".data")
-        if re.search(rb"(?m)^\W*(names|nc)\W*[:=]", one.read().replace(b"\0", b""))
+        if any(map(_CLASSES_SETTING.match, one.lines()))
     ]
     usual = [one for one in found if places.stem_of(one.name) == "data"]
     if len(found) > 1 and len(usual) != 1:
@@ -63,8 +62,8 @@ def settings_in(request: Request) -> Document | None:
 
 def read(document: Document | None, request: Request) -> Arrays:
     settings = _settings(document) if document else {}
-    names = _class_names(settings, document, request)
     documents, collector = label_files(request), Collector(request.masks)
+    names = _class_names(settings, document, request, collector.warnings)
     every = request.files.names.take(request.images)
     owners = places.pair_up(list(every), [one.name for one in documents])
     places.check_pairs(owners, documents, request, collector.warnings)
@@ -135,25 +134,44 @@ def _settings(document: Document) -> Parsed:
 
 
 def _class_names(
-    settings: Parsed, document: Document | None, request: Request
+    settings: Parsed, document: Document | None, request: Request, warnings: list[str]
 ) -> dict[int, str] | None:
     names, where = settings.get("names"), document.location if document else ""
     if not isinstance(names, list | dict):
-        lists = request.documents(*_NAME_LISTS)
-        found = {tuple("\n".join(one.lines()).rstrip().splitlines()) for one in lists}
-        if len(found) > 1:
-            raise LabelError(
-                f"{examples([one.location for one in lists])} name other classes. Keep one."
-            )
-        if not found:
-            return None
-        names = list(found.pop())
+        names = _listed_names(request, warnings)
+    if names is None:
+        return None
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names))
     if not all(re.fullmatch("[0-9]{1,5}", str(at)) and isinstance(name, str) for at, name in pairs):
         raise LabelError(
             f"In {where}, names must be a list, or give a name for each number. Correct it."
         )
-    return {int(at): name for at, name in pairs}
+    if (stated := str(settings.get("nc"))).isdecimal() and int(stated) != len(pairs):
+        warnings.append(
+            f"{where} has nc: {stated}, but {len(pairs)} classes are named. If one is left out, "
+            "the later ones have the wrong names."
+        )
+    return {int(at): one_spelling(name) for at, name in pairs}
+
+
+def _listed_names(request: Request, warnings: list[str]) -> list[str] | None:
+    """From a file such as ``classes.txt``, with a class on each line."""
+    lists = request.documents(*_NAME_LISTS)
+    found = {"\n".join(one.lines()).rstrip() for one in lists}
+    if len(found) > 1:
+        where = examples([one.location for one in lists])
+        raise LabelError(f"{where} name other classes. Keep one.")
+    if not found:
+        return None
+    names = found.pop().splitlines()
+    if "" in names:
+        warnings.append(
+            f"line {names.index('') + 1} of {lists[0].name} is blank, and counts as a class. "
+            "If it is none, delete it: the later classes have the wrong names."
+        )
+    if spoilt := [name for name in names if "\N{REPLACEMENT CHARACTER}" in name]:
+        warnings.append(f"{lists[0].name} gives {examples(spoilt, 3)}. Save it as UTF-8.")
+    return names
 
 
 def _images_of_the_split(

@@ -30,6 +30,7 @@ from streamkit.tables.catalog import (
     integer_labels,
     number_classes,
 )
+from streamkit.tables.targets import one_spelling
 from streamkit.util.optional import require_package
 
 _EXTRAS = {"iscrowd": np.int64, "area": np.float32, "difficult": np.int64}
@@ -141,7 +142,8 @@ class DetectionRecords(Records[bytes]):
                 return integer_labels(labels, given, self.name)
             names = {str(label): str(label) for label in used}
         if given is not None:
-            renumbered, _ = number_classes([names[str(label)] for label in used], given, self.name)
+            found = [names[str(label)] for label in used]
+            renumbered, _ = number_classes(found, list(map(one_spelling, given)), self.name)
             return renumbered[positions], given
         numbers = list(map(int, names))
         if not numbers or min(numbers) < 0 or max(numbers) >= MOST_CLASSES:

@@ -54,8 +54,8 @@ def encode_columns(
 def _encode(
     column: Names, name: str, kind: str, separator: str, given: list[str] | None, where: str
 ) -> tuple[np.ndarray, list[str]]:
-    spellings = {_plain(name): name for name in given or ()}
-    spelt = {cell: spellings.get(plain := _plain(cell), plain) for cell in set(column)}
+    spellings = {one_spelling(name): name for name in given or ()}
+    spelt = {cell: spellings.get(plain := one_spelling(cell), plain) for cell in set(column)}
     cells, distinct = list(map(spelt.__getitem__, column)), set(spelt.values())
     if kind == "tags":
         return tags.multi_hot(tags.split(cells), given, where)
@@ -87,9 +87,8 @@ def encode_sequences(
     """From a list or array in each cell: tags if they are text, and otherwise a vector."""
     given, rows = class_list(classes), [np.atleast_1d(cell) for cell in cells]
     if kind == "tags" or any(row.dtype.kind in "UO" and len(row) for row in rows):
-        return tags.multi_hot(
-            [[_plain(str(tag)) for tag in row.tolist()] for row in rows], given, where
-        )
+        spelt = [[one_spelling(str(tag)) for tag in row.tolist()] for row in rows]
+        return tags.multi_hot(spelt, given, where)
     if len({row.shape for row in rows}) > 1:
         raise LabelError(
             f'{where} has lists of unlike lengths. If they are tags, write "tags:" before its name.'
@@ -97,8 +96,8 @@ def encode_sequences(
     return np.array(rows, np.float32), given or []
 
 
-def _plain(label: str) -> str:
-    """One spelling for names that look the same, which would otherwise make two classes."""
+def one_spelling(label: str) -> str:
+    """For names that look the same, which would otherwise make two classes."""
     return label if label.isascii() else unicodedata.normalize("NFC", label).replace("\xa0", " ")
 
 

@@ -162,6 +162,7 @@ def test_a_faulty_file_is_named_or_left_out(tmp_path, name, content, fault):
     [
         (lambda c: c["images"][0].update(file_name="../outside.png"), "outside.png': is not in"),
         (lambda c: c["images"].append(c["images"][0]), "two images one id"),
+        (lambda c: c["categories"][0].update(id=1), "both 'cat' and 'dog' the id 1"),
         (lambda c: c["annotations"][0].pop("bbox"), "annotation 1 has no 'bbox'"),
         (lambda c: c["annotations"][0].update(category_id=9), "categories 9"),
         (lambda c: c["annotations"][0].update(segments_info=[]), "panoptic"),
@@ -302,3 +303,31 @@ def test_several_lists_for_a_split_are_a_choice(tmp_path, first, second):
 def test_a_yolo_split_without_any_labels_is_pointed_out(tmp_path):
     with pytest.warns(UserWarning, match="no image of this split has a text file"):
         yolo_with(tmp_path, {"val/c.png": PHOTO}, split="val")
+
+
+@pytest.mark.parametrize(
+    "name, content, doubt",
+    [
+        ("classes.txt", b"cat\n\ndog\n", "line 2 of classes.txt is blank"),
+        ("classes.txt", "cat\ncaf\xe9".encode("cp1252"), "classes.txt.*Save it as UTF-8"),
+        ("data.yaml", b"nc: 3\nnames: [cat dog, owl]", "nc: 3, but 2 classes"),
+    ],
+)
+def test_doubtful_class_names_are_pointed_out(tmp_path, name, content, doubt):
+    with pytest.warns(UserWarning, match=doubt):
+        yolo_with(tmp_path, {name: content})
+
+
+def test_yolo_files_as_other_editors_save_them(tmp_path):
+    rows = yolo_rows(ONE["a"]).decode("utf-8-sig").encode("utf-16")
+    assert objects_in(yolo_with(tmp_path, {"a.txt": rows})) == [ONE["a"], []]
+    assert yolo_with(tmp_path, {"data.yaml": b"path: x\rnames: [p, q]\r"}).classes == ["p", "q"]
+
+
+def test_one_class_typed_two_ways(tmp_path):
+    for stem, name in (("a", "caf\xe9"), ("b", "cafe\u0301")):
+        notes = voc_xml(ONE["a"]).replace(b"dog", name.encode())
+        write_folder(tmp_path, {f"{stem}.png": PHOTO, f"{stem}.xml": notes})
+    assert sk.DetectionDataset(tmp_path).classes == ["caf\xe9"]
+    renumbered = sk.DetectionDataset(tmp_path, classes=["tea", "cafe\u0301"])
+    assert renumbered.targets.tolist() == [[0, 1], [0, 1]]

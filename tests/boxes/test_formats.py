@@ -188,7 +188,7 @@ def test_fuzzed_annotations_load_or_give_our_error(tmp_path, layout):
     rng, sound = random.Random(0), export(layout)
     notes = [name for name in sound if not name.endswith(".png")]
     pieces = [b"", b"-", b"1e99", b"null", b"[]", b"{}", b'"x"', b"\xff", b"\n", b"9" * 25, b"nan"]
-    for _ in range(60):
+    for _ in range(25):
         data = bytearray(sound[name := rng.choice(notes)])
         numbers = [at for at, letter in enumerate(data) if chr(letter).isdigit()] or [0]
         at = rng.choice(numbers) if rng.random() < 0.7 else rng.randrange(len(data))

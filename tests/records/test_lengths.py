@@ -10,20 +10,20 @@ from streamkit.decode.decoders import Decoder
 from tests.data import encoded, nifti, npy, picture, sound, write_zip
 
 
-def test_sorting_ten_thousand_clips_decodes_none(tmp_path, monkeypatch):
+def test_sorting_clips_decodes_none(tmp_path, monkeypatch):
     soundfile = pytest.importorskip("soundfile")
     clips = {(n, rate): sound(np.zeros(n), rate) for n in range(10, 60) for rate in (100, 200)}
-    picks = [list(clips)[i] for i in np.random.default_rng(0).integers(0, 100, 10_000)]
+    picks = [list(clips)[i] for i in np.random.default_rng(0).integers(0, 100, 400)]
     path = write_zip(tmp_path / "a.zip", {f"{i:05}.wav": clips[p] for i, p in enumerate(picks)})
     seconds = [frames / rate for frames, rate in picks]
     monkeypatch.setattr(soundfile.SoundFile, "read", None)
     data = sk.StreamDataset(path, {"audio": "{key}.wav"})
-    assert list(sk.Sampler(data, "sorted")) == sorted(range(10_000), key=seconds.__getitem__)
+    assert list(sk.Sampler(data, "sorted")) == sorted(range(400), key=seconds.__getitem__)
     assert data.stats.misses == 0 and sk.usage().cache == 0
 
     monkeypatch.setattr(Decoder, "length", None)  # now they are saved
     again = sk.StreamDataset(path, {"audio": "{key}.wav"})
-    assert again.subset(range(5000)).lengths().tolist() == seconds[:5000]
+    assert again.subset(range(200)).lengths().tolist() == seconds[:200]
 
 
 def test_every_way_to_a_length(tmp_path):

@@ -203,7 +203,7 @@ def test_shards_must_agree_and_all_be_there(tmp_path):
 @pytest.mark.parametrize("codec", ["none", "snappy", "zstd", "gzip", "lz4"])
 def test_pages_give_pyarrows_values_and_fuzzed_ones_stay_within_bounds(tmp_path, codec, version):
     rng = random.Random(0)
-    for attempt in range(24):
+    for attempt in range(24 if codec == "none" else 6):  # the pages are laid out alike
         words = [None, *(rng.randbytes(rng.randrange(9)) for _ in range(rng.choice([1, 3, 300])))]
         values = [word for word in rng.choices(words, k=40) for _ in range(rng.choice([1, 1, 20]))]
         paging = {"write_batch_size": 64, "data_page_size": 99, "dictionary_pagesize_limit": 99}

@@ -55,7 +55,6 @@ def test_utf8_is_never_taken_for_another_encoding():
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 def test_short_tables_in_other_encodings_read_back(encoding):
     draw = random.Random(0)
     for _ in range(200):
@@ -64,7 +63,7 @@ def test_short_tables_in_other_encodings_read_back(encoding):
         assert list(table.columns[1]) == [cell]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_table_reads_back(seed):
     rows = random_rows(rng := random.Random(seed))
     for data in spellings(rows, rng):

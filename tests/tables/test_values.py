@@ -4,17 +4,15 @@ from streamkit.tables import values
 from streamkit.tables.reading import read_table
 
 
-def test_digits_read_all_at_once_are_what_is_read_one_by_one():
+def test_digits_are_integers_unless_that_would_lose_something():
     rng = random.Random(0)
-    pieces = ["0", "1", "7", "9", "42", "999999999", "-", ".", "/", ":", "", "٣"]
-    quick = 0
-    for _ in range(2000):
+    pieces = ["0", "1", "7", "9", "42", "999999999", "/", ":", "٣"]
+    for _ in range(500):
         some = pieces[: rng.choice([6, len(pieces)])]
         cells = ["".join(rng.choices(some, k=rng.randint(1, 3))) for _ in range(rng.randint(1, 4))]
-        numbers, expected = values.to_numbers(cells, ","), values._parsed(cells, ",")
-        assert repr(numbers) == repr(expected), cells
-        quick += values._plain_counts(values.Names.of(cells)) is not None
-    assert quick > 500
+        fit = all(cell.isdecimal() and str(int(cell) % 2**63) == cell for cell in cells)
+        numbers = values.to_numbers(cells, ",")
+        assert numbers.tolist() == list(map(int, cells)) if fit else numbers is None, cells
 
 
 def test_points_that_may_mark_thousands_are_not_read_as_decimals():

@@ -97,7 +97,7 @@ class Collector:
         images = np.array(self._images, np.int64).reshape(-1, 4)
         boxes = np.array(self.boxes).reshape(-1, 4)
         objects, rows = self._objects_of(images[:, 0])
-        has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)[objects]
+        has_area = (boxes[objects, 2:] > boxes[objects, :2]).all(axis=1)
         self._warn_of(rows[~has_area], "boxes have no area and are dropped")
         kept, rows = objects[has_area], rows[has_area]
         are_numbers = all(isinstance(one, int) and abs(one) < 2**63 for one in self._ids)

@@ -81,6 +81,10 @@ class Pixels:
         """Whether each channel lies together in memory."""
         return abs(self.array.strides[2]) > abs(self.array.strides[1])
 
+    def copy(self) -> "Pixels":
+        """The same image in memory of its own."""
+        return Pixels(self.array.copy(order="K"), self.form, self.reduction)
+
     def cropped(self, top: int, left: int, height: int, width: int) -> "Pixels":
         if self.reduction is None:
             return Pixels(self.array[top : top + height, left : left + width], self.form)

@@ -19,7 +19,7 @@ from streamkit.transforms.plan import run
 from streamkit.transforms.randomness import Draws, Randomness
 from streamkit.transforms.sample import Frame, Sample
 from streamkit.transforms.step import BatchCrop
-from streamkit.transforms.tail import ImageStack, Patch, SeparateImages, Tail, erase
+from streamkit.transforms.tail import ImageStack, Patch, SeparateImages, Tail, choose_flips, erase
 from streamkit.util import stopwatch
 from streamkit.util.hashing import uniforms
 from streamkit.util.nesting import Path, replaced
@@ -244,9 +244,10 @@ class BatchRun:
         rows, flips = self._rows[kept], None
         if count := len(tail.flips):
             if self._seeds is None:
-                flips = tail.choose_flips(torch.rand(len(rows), count, device="cpu").numpy())
+                numbers = torch.rand(len(rows), count, device="cpu").numpy()
             else:
-                flips = tail.choose_flips(uniforms(self._seeds.values[kept], count))
+                numbers = uniforms(self._seeds.values[kept], count)
+            flips = choose_flips(tail.flips, numbers)
         if self._labels is None or self._relabels:
             rest = [frame and frame.rest for frame in frames]
             return PixelBatch(stack, tail, flips, rest, frames[0].path if frames[0] else ())
@@ -366,4 +367,4 @@ def _are_alike(frames: Sequence[Frame | None]) -> bool:
 def _leave_the_cache(sample: Sample, images: CachedImages) -> None:
     """Copy pixels that are still a view of the cache's own memory."""
     if isinstance(pixels := sample.value, Pixels) and images.holds(pixels.array):
-        sample.value = Pixels(pixels.array.copy(order="K"), pixels.form, pixels.reduction)
+        sample.value = pixels.copy()

@@ -24,12 +24,14 @@ def free_what_was_cropped(sample: Sample) -> None:
     if not isinstance(pixels, Pixels) or not isinstance(whole := pixels.array.base, np.ndarray):
         return
     if whole.nbytes > 2 * pixels.array.nbytes + _WORTH_FREEING:
-        sample.value = Pixels(pixels.array.copy(order="K"), pixels.form, pixels.reduction)
+        sample.value = pixels.copy()
 
 
 def _size_of_leaf(leaf: object) -> int:
-    if isinstance(leaf, Pixels | np.ndarray):
-        return leaf.array.nbytes if isinstance(leaf, Pixels) else leaf.nbytes
+    if isinstance(leaf, np.ndarray):
+        return leaf.nbytes
+    if isinstance(leaf, Pixels):
+        return leaf.array.nbytes
     if isinstance(leaf, torch.Tensor):
         return leaf.numel() * leaf.element_size()
     if isinstance(leaf, Image.Image):

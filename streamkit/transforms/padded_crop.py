@@ -11,20 +11,17 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from streamkit.transforms.first_draws import agrees_with_torch, as_fractions, first_draws
-from streamkit.transforms.tail import ImageStack, flip
+from streamkit.transforms.tail import Flip, ImageStack, choose_flips, flip
 
 
 @dataclass(frozen=True)
 class PaddedCrop:
-    """A crop of `size` from images with `padding` of `fill` all round, and then `flips`.
-
-    Each flip is whether it is vertical, and its probability.
-    """
+    """A crop of `size` from images with `padding` of `fill` all round, and then `flips`."""
 
     size: tuple[int, int]
     padding: int
     fill: int
-    flips: Sequence[tuple[bool, float]]
+    flips: Sequence[Flip]
 
     def takes(self, height: int, width: int) -> bool:
         """Where there is one place only, the versions of torchvision differ in what they draw."""
@@ -34,16 +31,14 @@ class PaddedCrop:
     def over(self, images: ImageStack, seeds: np.ndarray) -> "_Cropped":
         words = first_draws(seeds, 2 + len(self.flips))
         corners = words[:, :2].astype(np.int64) % self._places(*images.shape[2:])
-        chances = as_fractions(words[:, 2:])
-        flips = np.zeros((len(seeds), 2), bool)
-        for drawn, (is_vertical, probability) in zip(chances.T, self.flips, strict=True):
-            flips[:, int(is_vertical)] ^= drawn < np.float32(probability)
+        flips = choose_flips(self.flips, as_fractions(words[:, 2:]))
         return _Cropped(self, images, corners, flips)
 
     def _places(self, height: int, width: int) -> tuple[int, int]:
-        return height + 2 * self.padding - self.size[0] + 1, width + 2 * self.padding - self.size[
-            1
-        ] + 1
+        """How many tops, and how many lefts, the crop can have."""
+        tops = height + 2 * self.padding - self.size[0] + 1
+        lefts = width + 2 * self.padding - self.size[1] + 1
+        return tops, lefts
 
 
 @dataclass

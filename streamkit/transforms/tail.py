@@ -48,6 +48,11 @@ class SeparateImages:
         return stack
 
 
+class Flip(NamedTuple):
+    is_vertical: bool
+    probability: float
+
+
 class Patch(NamedTuple):
     """A box of one image to overwrite. `values` are channels first, and broadcast over it."""
 
@@ -65,7 +70,7 @@ class Tail:
 
     form: Form
     channels: int
-    flips: list[tuple[bool, float]] = field(default_factory=list)  # (is vertical, probability)
+    flips: list[Flip] = field(default_factory=list)
     scale: np.ndarray | None = None
     shift: np.ndarray | float = 0.0
     # For each erasing step, the scale and shift that had been reached by then.
@@ -101,10 +106,8 @@ class Tail:
         if scale is self.scale:
             return patch
         gain = self.scale / scale
-        factors = (
-            torch.tensor(v, device="cpu").view(-1, 1, 1) for v in (gain, self.shift - shift * gain)
-        )
-        times, plus = factors
+        times = torch.tensor(gain, device="cpu").view(-1, 1, 1)
+        plus = torch.tensor(self.shift - shift * gain, device="cpu").view(-1, 1, 1)
         return patch._replace(values=(patch.values * times + plus).float())
 
     @property
@@ -120,13 +123,6 @@ class Tail:
         needed = [self.scale, self.shift] if np.any(self.shift) else [self.scale]
         each = (np.broadcast_to(values, self.channels).astype(np.float32) for values in needed)
         return [torch.from_numpy(values.reshape(-1, 1, 1)) for values in each]
-
-    def choose_flips(self, draws: np.ndarray) -> np.ndarray:
-        """From one draw for each flip step: whether each image is mirrored, and upended."""
-        chosen = np.zeros((len(draws), 2), bool)
-        for column, (vertical, probability) in enumerate(self.flips):
-            chosen[:, int(vertical)] ^= draws[:, column] < probability
-        return chosen
 
     def apply(
         self, pixels: ImageStack, flips: np.ndarray | None, allocate: Allocate, threads: int = 1
@@ -177,7 +173,7 @@ class Tail:
     ) -> torch.Tensor:
         """`apply` in torch, with the same result. All arguments are on one device."""
         if flips is not None:
-            for column in {int(vertical) for vertical, _ in self.flips}:
+            for column in {int(step.is_vertical) for step in self.flips}:
                 chosen = flips[:, column, None, None, None]
                 pixels = torch.where(chosen, pixels.flip(3 - column), pixels)
         if not factors:
@@ -207,6 +203,14 @@ def _fill(target: np.ndarray, pixels: ImageStack, rows: slice, flips: np.ndarray
             upright.write_planes(target[at], mirrored)
     else:
         target[...] = flip(pixels[rows], flips)
+
+
+def choose_flips(steps: Sequence[Flip], draws: np.ndarray) -> np.ndarray:
+    """From one draw for each step: whether each image is mirrored, and upended."""
+    chosen = np.zeros((len(draws), 2), bool)
+    for column, step in enumerate(steps):
+        chosen[:, int(step.is_vertical)] ^= draws[:, column] < step.probability
+    return chosen
 
 
 def flip(images: np.ndarray, flips: np.ndarray | None) -> np.ndarray:

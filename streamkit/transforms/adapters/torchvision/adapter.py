@@ -4,10 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from streamkit.transforms.adapters.torchvision.kinds import (
-    CHOOSERS,
-    PACKAGE,
-)
+from streamkit.transforms.adapters.torchvision.kinds import CHOOSERS, PACKAGE
 from streamkit.transforms.adapters.torchvision.v1 import V1Step
 from streamkit.transforms.adapters.torchvision.v2 import V2Step
 from streamkit.transforms.step import Adapter, Step, Transform

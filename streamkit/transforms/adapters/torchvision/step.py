@@ -41,7 +41,7 @@ from streamkit.transforms.padded_crop import PaddedCrop
 from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import has_channels_last
 from streamkit.transforms.step import BatchCrop, Step, Transform
-from streamkit.transforms.tail import Patch, Tail
+from streamkit.transforms.tail import Flip, Patch, Tail
 from streamkit.util.objects import class_in
 from streamkit.util.opencv import opencv
 
@@ -123,18 +123,18 @@ class TorchvisionStep(Step):
 
     def padded_crop(self, after: Sequence[Step]) -> PaddedCrop | None:
         crop = self.transform
-        flips = [one for one in after if isinstance(one, TorchvisionStep) and one.kind in FLIPS]
+        flips = [
+            _as_flip(one) for one in after if isinstance(one, TorchvisionStep) and one.kind in FLIPS
+        ]
         if self.kind != "RandomCrop" or len(flips) < len(after) or crop.pad_if_needed:
             return None
         sides, fill = set(np.ravel(crop.padding).tolist()), crop.fill
         padding = sides.pop()
         is_even = not sides and isinstance(padding, int) and padding > 0
-        if not (
-            is_even and crop.padding_mode == "constant" and type(fill) is int and 0 <= fill < 256
-        ):
+        is_one_level = crop.padding_mode == "constant" and type(fill) is int and 0 <= fill < 256
+        if not (is_even and is_one_level):
             return None
-        chances = [("Vertical" in one.kind, one.transform.p) for one in flips]
-        return PaddedCrop((int(crop.size[0]), int(crop.size[1])), padding, fill, chances)
+        return PaddedCrop((int(crop.size[0]), int(crop.size[1])), padding, fill, flips)
 
     def form_after(self, form: Form) -> Form:
         """How an image is held after a step that is cacheable or batchable."""
@@ -148,8 +148,6 @@ class TorchvisionStep(Step):
 
     def on_image(self, image: object, draws: Draws) -> object:
         """The step on an image alone, by the quickest way that is allowed."""
-        if self._in_pillow and not self.fast and type(image) is Image.Image:
-            return self._in_pillow(image) or self.transform(image)
         if self.converts and isinstance(image, Pixels) and self._fold_values(Tail(image.form, 0)):
             return Pixels(image.array, self.form_after(image.form), image.reduction)
         if self.parts and self.known:
@@ -248,7 +246,7 @@ class TorchvisionStep(Step):
         if self.erases:
             return tail.add_eraser()
         if kind in FLIPS:
-            tail.flips.append(("Vertical" in kind, step.p))
+            tail.flips.append(_as_flip(self))
             return True
         if kind in CONVERSIONS:
             return kind != "PILToTensor" or tail.form == "pil" or self.is_v2
@@ -267,6 +265,10 @@ class TorchvisionStep(Step):
 
     def _converts_to_tensor(self, form: Form) -> bool:
         return form in ("pil", "array")
+
+
+def _as_flip(step: TorchvisionStep) -> Flip:
+    return Flip("Vertical" in step.kind, step.transform.p)
 
 
 def _is_known_here(step: Step) -> bool:

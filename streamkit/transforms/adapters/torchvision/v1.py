@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamkit.transforms.adapters.torchvision.kinds import (
-    TAKE_ARRAYS,
-)
+from streamkit.transforms.adapters.torchvision.kinds import TAKE_ARRAYS
 from streamkit.transforms.adapters.torchvision.step import TorchvisionStep, as_planes
 from streamkit.transforms.kernels import pillow
 from streamkit.transforms.randomness import Draws

@@ -8,9 +8,7 @@ from PIL import Image
 
 from streamkit.decode.pixels import Form, Pixels, restored
 from streamkit.decode.roles import Role, role_by_type
-from streamkit.transforms.adapters.torchvision.kinds import (
-    TAKE_ARRAYS,
-)
+from streamkit.transforms.adapters.torchvision.kinds import TAKE_ARRAYS
 from streamkit.transforms.adapters.torchvision.step import TorchvisionStep, as_planes
 from streamkit.transforms.objects import for_each_object
 from streamkit.transforms.randomness import Draws

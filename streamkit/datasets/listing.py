@@ -45,9 +45,9 @@ class Listing(Sequence[Pair]):
         return [*other, *self]
 
     def __repr__(self) -> str:
-        return (
-            repr(self[:]) if len(self) <= 4 else f"{repr(self[:3])[:-1]}, ... {len(self):,} in all]"
-        )
+        if len(self) <= 4:
+            return repr(self[:])
+        return f"[{', '.join(map(repr, self[:3]))}, ... {len(self):,} in all]"
 
     def positions_of(self, pairs: Any) -> np.ndarray | None:
         """Where `pairs` are in it. None unless each is one of ours, with the label it has."""

@@ -101,7 +101,7 @@ def decode_pixels(data: bytes, name: str, options: ImageOptions, spare: SpareRes
     if size := jpeg.plain_size(data, options.exif):
         shrink = shrink_for(spare, *size[::-1])
         _make_room(size, shrink, name)
-        if (padded := jpeg.decode_reduced([data], size, shrink, fast=False)) is not None:
+        if (padded := jpeg.decode_reduced([data], size, shrink, coarse=False)) is not None:
             reduction = Reduction(size[1], size[0], shrink) if shrink > 1 else None
             return Pixels(padded[0, ..., :3], "pil", reduction)
     with blaming(name, "an image"):
@@ -156,7 +156,7 @@ def decode_squares(files: Sequence[bytes], name: str, options: ImageOptions) -> 
     if len(files) > 1 and size[0] * size[1] > _MOST_TOGETHER * shrink**2:
         return None
     _make_room(size, shrink, name)
-    pixels = jpeg.decode_reduced(files, size, shrink)
+    pixels = jpeg.decode_reduced(files, size, shrink, coarse=True)
     return None if pixels is None else central_squares(pixels, size, shrink, options.size)
 
 

@@ -53,11 +53,11 @@ def plain_size(data: bytes, exif: bool) -> tuple[int, int] | None:
 def decode_plain(data: bytes, size: tuple[int, int]) -> Image.Image | None:
     """None if it fails, which ``Image.open`` can then explain."""
     image = Image.new("RGB", size, None)
-    return image if _decode_into(image, data, 1, fast=False) else None
+    return image if _decode_into(image, data, 1, coarse=False) else None
 
 
 def decode_reduced(
-    files: Sequence[bytes], size: tuple[int, int], shrink: int, fast: bool = True
+    files: Sequence[bytes], size: tuple[int, int], shrink: int, coarse: bool
 ) -> np.ndarray | None:
     """Files of one `size` at 1/`shrink` of it, straight into an array of RGB and a spare byte."""
     width, height = -(-size[0] // shrink), -(-size[1] // shrink)
@@ -65,15 +65,15 @@ def decode_reduced(
     for data, pixels in zip(files, batch, strict=True):
         image = Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
         # Had Pillow made a copy to write to, the image would no longer be marked read-only.
-        if not (_decode_into(image, data, shrink, fast) and image.readonly):
+        if not (_decode_into(image, data, shrink, coarse) and image.readonly):
             return None
     return batch
 
 
-def _decode_into(image: Image.Image, data: bytes, shrink: int, fast: bool) -> bool:
-    """`fast` takes libjpeg's quicker, slightly coarser transform and colour upsampling."""
+def _decode_into(image: Image.Image, data: bytes, shrink: int, coarse: bool) -> bool:
+    """`coarse` takes libjpeg's quicker, less exact transform and colour upsampling."""
     try:
-        image.frombytes(data, "jpeg", ("RGB", "", shrink, int(fast)))
+        image.frombytes(data, "jpeg", ("RGB", "", shrink, int(coarse)))
     except (ValueError, TypeError, OSError):
         return False
     return True

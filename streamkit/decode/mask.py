@@ -25,7 +25,8 @@ def decode_mask(
 ) -> np.ndarray:
     """The stored numbers, with no palette applied. `mapping` replaces numbers or colours."""
     by_colour = any(isinstance(key, tuple) for key in mapping or ())
-    values, is_lossy = None if by_colour else png.plain_indices(data, name), False
+    values = None if by_colour else png.plain_indices(data, name)
+    is_lossy = False
     if values is None:
         with blaming(name, "a mask"):
             values, is_lossy = decode_stored(data, name, options.exif, by_colour)
@@ -33,8 +34,10 @@ def decode_mask(
         values = _one_channel(values, name, _DRIFT if is_lossy else 0)
     if values.dtype == bool:
         values = values != 0  # Pillow stores True as 255
-    if is_lossy:
-        values = _snapped(values, name, mapping) if mapping else _unsnapped(values, name)
+    if is_lossy and mapping:
+        values = _snapped(values, name, mapping)
+    elif is_lossy:
+        _warn_if_blurred(values, name)
     wide = values.itemsize > 1 or any(not 0 <= new < 256 for new in (mapping or {}).values())
     kept = values[..., 0] if by_colour else values
     mask = kept.astype(np.float32 if kept.dtype.kind == "f" else np.int32 if wide else np.uint8)
@@ -73,7 +76,7 @@ def _is_no_mask(colour: np.ndarray) -> bool:
     return not is_grey and len(np.unique(packed)) > _MOST_CLASSES
 
 
-def _unsnapped(values: np.ndarray, name: str) -> np.ndarray:
+def _warn_if_blurred(values: np.ndarray, name: str) -> None:
     if (np.diff(np.unique(values)) == 1).sum() > 2:
         folder = name.rpartition("/")[0]  # so that Python shows it once, and not for each file
         warnings.warn(
@@ -81,20 +84,16 @@ def _unsnapped(values: np.ndarray, name: str) -> np.ndarray:
             "List the true ones, as in sk.Field(..., mapping={0: 0, 255: 1}).",
             stacklevel=2,
         )
-    return values
 
 
 def _snapped(values: np.ndarray, name: str, mapping: MaskMapping) -> np.ndarray:
     """Each value becomes the nearest that `mapping` lists, or 0."""
     is_grey = values.ndim == 2
-    levels = np.array(sorted({0, *mapping}) if is_grey else list(mapping)).reshape(
-        -1, 1 if is_grey else 3
-    )
+    listed = sorted({0, *mapping}) if is_grey else list(mapping)
+    levels = np.array(listed).reshape(-1, 1 if is_grey else 3)
     pixels = np.atleast_3d(values).astype(np.int16)
-    nearest, distance = (
-        np.zeros(values.shape[:2], np.uint8),
-        np.full(values.shape[:2], 999, np.int16),
-    )
+    nearest = np.zeros(values.shape[:2], np.uint8)
+    distance = np.full(values.shape[:2], 999, np.int16)
     for position, level in enumerate(levels.astype(np.int16)):
         own = np.abs(pixels - level).max(axis=2)
         nearest[own < distance] = position

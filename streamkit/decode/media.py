@@ -31,7 +31,9 @@ def decode_audio(data: bytes, name: str, mono: bool, rate: int | None) -> tuple[
             frames = _read_to_end(file)
         own_rate = int(file.samplerate)
     audio = frames.mean(axis=1) if mono else np.ascontiguousarray(frames.T)
-    return (audio, own_rate) if rate in (None, own_rate) else _resample(audio, own_rate, rate or 0)
+    if rate is None or rate == own_rate:
+        return audio, own_rate
+    return _resample(audio, own_rate, rate), rate
 
 
 def audio_seconds(file: IO[bytes]) -> float:
@@ -89,9 +91,9 @@ def _read_to_end(file: "SoundFile") -> np.ndarray:
     return np.concatenate(blocks)
 
 
-def _resample(audio: np.ndarray, old: int, new: int) -> tuple[np.ndarray, int]:
+def _resample(audio: np.ndarray, old: int, new: int) -> np.ndarray:
     """Band-limited, by cutting or padding the spectrum. Silence keeps the two ends apart."""
     count, unit = audio.shape[-1], old // math.gcd(old, new)
     padded = unit * 2 ** math.ceil(math.log2((count + old // 10 + 1) / unit + 1))
     resampled = np.fft.irfft(np.fft.rfft(audio, padded), padded * new // old) * (new / old)
-    return np.ascontiguousarray(resampled[..., : round(count * new / old)], np.float32), new
+    return np.ascontiguousarray(resampled[..., : round(count * new / old)], np.float32)

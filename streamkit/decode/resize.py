@@ -34,7 +34,10 @@ def central_squares(
     scale = _scale((height, width), full[::-1], shrink)
     whole = interpolate(_tensor(pixels), scale_factor=scale, mode="bilinear", antialias=True)
     top, left = round((height - size) / 2), round((width - size) / 2)
-    top, left = height - size - top if upended else top, width - size - left if mirrored else left
+    if upended:
+        top = height - size - top
+    if mirrored:
+        left = width - size - left
     return np.ascontiguousarray(whole.numpy()[:, :3, top : top + size, left : left + size])
 
 

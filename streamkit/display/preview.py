@@ -45,7 +45,9 @@ def grid(rows: list[int], load: Callable[[int], object], catalog: Catalog) -> Im
         x, y = _GAP + position % columns * width, _GAP + position // columns * height
         draw.rectangle((x, y, x + _TILE - 1, y + _TILE - 1), "#eef0f3")
         try:
-            tile = ImageOps.contain(picture := _picture(sample := load(row)), (_TILE, _TILE))
+            sample = load(row)
+            picture = _picture(sample)
+            tile = ImageOps.contain(picture, (_TILE, _TILE))
             _draw_boxes(tile, sample, tile.width / picture.width)
             sheet.paste(tile, (x + (_TILE - tile.width) // 2, y + (_TILE - tile.height) // 2))
         except SampleError:

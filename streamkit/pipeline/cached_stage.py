@@ -237,11 +237,11 @@ class CachedStage:
 
     def _run_both_heads(self, partner: "CachedStage", slot: int, sample: Sample) -> None:
         assert partner.cache is not None
-        spare = _copy_for_another_head(sample)
+        for_partner = _copy_for_another_head(sample)
         self.run_head(sample)
         size = _image_bytes(sample) or self._mean_entry_size()
         if partner.cache.wants(slot, size, len(self.origin.records)):
-            partner.offer(slot, spare)
+            partner.offer(slot, for_partner)
 
     def _partner_lacks(self, slot: int) -> bool:
         other = self.partner.cache if self.partner else None
@@ -297,12 +297,12 @@ class _Unstored:
 
 
 def _copy_for_another_head(sample: Sample) -> Sample:
-    spare = copy.copy(sample)
-    spare.doubts = []
-    spare.forget_layout()
+    twin = copy.copy(sample)
+    twin.doubts = []
+    twin.forget_layout()
     if not sample.lone:
-        spare.value = detached(sample.value, everything=True)
-    return spare
+        twin.value = detached(sample.value, everything=True)
+    return twin
 
 
 def _image_bytes(sample: Sample) -> int:

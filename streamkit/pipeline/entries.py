@@ -63,7 +63,8 @@ class Layout(NamedTuple):
     def pixels(self, data: np.ndarray, reduction: Reduction | None) -> Pixels:
         """A view of the image with which `data` starts."""
         if self.planar:
-            array = data[: self.size].reshape(self[2:]).transpose(1, 2, 0)
+            planes = data[: self.size].reshape(self.channels, self.height, self.width)
+            array = planes.transpose(1, 2, 0)
         else:
             array = data[: self.size].reshape(self.height, self.width, self.channels)
         return Pixels(array, self.form, reduction)

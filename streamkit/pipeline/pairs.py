@@ -57,16 +57,16 @@ def pairs_of(batch: PixelBatch) -> Sequence[object]:
         return made[0].numpy()
 
     batch.tail.apply(batch.pixels, batch.flips, allocate)
+    (images,) = made
     assert isinstance(batch.rest, list)
     labels = [label for _, label in batch.rest]
     if (wrap := batch.tail.wrap) is not None:
-        return [(wrap(image), label) for image, label in zip(made[0], labels, strict=True)]
+        return [(wrap(image), label) for image, label in zip(images, labels, strict=True)]
     pairs = []
-    for row, (image, label) in enumerate(zip(made[0].unbind(), labels, strict=True)):
-        pairs.append(
-            _Pair((tv_tensors.Image(image) if batch.tail.form == "image" else image, label))
-        )
-        pairs[-1].batch, pairs[-1].row = made[0], row
+    for row, (image, label) in enumerate(zip(images.unbind(), labels, strict=True)):
+        pair = _Pair((tv_tensors.Image(image) if batch.tail.form == "image" else image, label))
+        pair.batch, pair.row = images, row
+        pairs.append(pair)
     return pairs
 
 

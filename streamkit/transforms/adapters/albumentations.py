@@ -104,9 +104,7 @@ class AlbumentationsStep(Step):
             sample.value = transform(image=image)["image"], target
 
     def random_parts(self) -> list[str]:
-        certain = _is_deterministic, _could_be_deterministic
-        members = (one for one in _members(self.transform) if not any(f(one) for f in certain))
-        return [type(one).__name__ for one in members]
+        return [type(one).__name__ for one in _members(self.transform) if _looks_random(one)]
 
     def frozen(self) -> Step:
         return AlbumentationsStep(copy.deepcopy(self.transform), self._whole)
@@ -228,11 +226,11 @@ def _is_deterministic(member: Transform) -> bool:
     return "random" not in (getattr(member, name, "") for name in ("position", "pad_position"))
 
 
-def _could_be_deterministic(member: Transform) -> bool:
-    """Whether neither its chance nor its name says that it is random."""
+def _looks_random(member: Transform) -> bool:
+    """Whether its chance or its name says so."""
     name = type(member).__name__
     by_name = name.startswith(("Random", "OneO", "SomeOf")) or name.endswith(("Noise", "Dropout"))
-    return not by_name and not 0 < getattr(member, "p", 1) < 1
+    return by_name or 0 < getattr(member, "p", 1) < 1
 
 
 def _has_stated_role(sample: Sample, name: str, value: object) -> bool:

@@ -62,9 +62,8 @@ def hue(cv2: ModuleType, image: np.ndarray, turn: float) -> np.ndarray:
     hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
     rows = hsv.reshape(len(hsv), -1)
     shift = bytes([int(turn * 255) % 256, 0, 0]) * image.shape[1]
-    rows += np.frombuffer(
-        shift, np.uint8
-    )  # it wraps round, and is quicker than adding to every third byte
+    # It wraps round, and is quicker than adding to every third byte.
+    rows += np.frombuffer(shift, np.uint8)
     return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, hsv)
 
 

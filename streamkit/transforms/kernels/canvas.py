@@ -97,8 +97,6 @@ class Canvas(Image.Image):
 
 def on_canvas(image: object, fast: bool) -> Canvas | None:
     """An 8-bit RGB image as a canvas. Without `fast`, only one that stands for a PIL image."""
-    if isinstance(image, Canvas):
-        return image
     pixels = rgb_pixels(image) if fast or isinstance(image, Pixels) else None
     return Canvas(pixels, fast) if pixels and (fast or pixels.form == "pil") else None
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
@@ -96,6 +96,25 @@ def test_tensors_get_the_kernels_too(photos, name):
     exact, fast = (sk.ImageDataset(photos, transform, fast=one) for one in (False, True))
     assert psnr(two_epochs(fast), two_epochs(exact)).median() >= 35
     assert type(fast[0][0]) is type(exact[0][0])
+
+
+def cut_out(image):
+    ImageDraw.Draw(image).rectangle((0, 0, 99, 99), fill=0)
+    return image
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v1.RandomApply([cut_out, v1.RandomHorizontalFlip()], 1), v1.PILToTensor()],
+        [v2.ToImage(), v2.RandomApply([v2.RandomVerticalFlip(), v2.Lambda(torch.bitwise_not)], 1)],
+        [v1.PILToTensor(), v1.RandomOrder([v1.RandomVerticalFlip(), v1.RandomErasing(1)])],
+    ],
+    ids=["drawing in place", "a function of a tensor", "a step for tensors"],
+)
+def test_each_member_of_a_chooser_gets_the_image_that_it_expects(photos, steps):
+    exact, fast = (sk.ImageDataset(photos, v1.Compose(steps), fast=one) for one in (False, True))
+    assert torch.equal(two_epochs(fast), as_written(exact))
 
 
 def test_without_opencv_it_still_works_and_says_what_to_install(photos, monkeypatch):

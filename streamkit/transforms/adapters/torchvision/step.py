@@ -55,13 +55,15 @@ class TorchvisionStep(Step):
         super().__init__(transform)
         self.kind = kind = class_in(PACKAGE, transform)
         self._members = members
-        self.parts = parts = [step for steps in members for step in steps]
+        self._parts = parts = [step for steps in members for step in steps]
+        # Any other member must get the image as it is: it may draw on it, or expect a tensor.
+        self._knows_its_members = bool(parts) and all(map(_is_known_here, parts))
         self.known = kind in DETERMINISTIC or kind in RANDOM
         self.moves = kind not in STILL
         if kind in CHOOSERS:
             # v1's RandomChoice and RandomOrder draw from Python's generator.
             from_torch = kind == "RandomApply" or self.is_v2
-            self.known = from_torch and all(_is_known_here(part) for part in parts)
+            self.known = from_torch and all(map(_is_known_here, parts))
             self.moves = any(part.moves or not part.known for part in parts)
         if self.known or kind in CHOOSERS:
             self.random = kind not in DETERMINISTIC
@@ -69,7 +71,7 @@ class TorchvisionStep(Step):
         self.converts = kind in CONVERSIONS
         self.batchable = kind in BATCHABLE
         self.erases = kind == "RandomErasing"
-        self.has_kernel = self._could_use_kernels() or any(part.has_kernel for part in self.parts)
+        self.has_kernel = self._could_use_kernels()
         if self.known and (size := getattr(transform, "size", None)) is not None:
             self.name = f"{self.name}({size})"
 
@@ -78,7 +80,7 @@ class TorchvisionStep(Step):
 
     def go_fast(self) -> None:
         super().go_fast()
-        for step in self.parts:
+        for step in self._parts:
             step.go_fast()
 
     def spare_resolution(self, height: int, width: int) -> float:
@@ -150,7 +152,7 @@ class TorchvisionStep(Step):
         """The step on an image alone, by the quickest way that is allowed."""
         if self.converts and isinstance(image, Pixels) and self._fold_values(Tail(image.form, 0)):
             return Pixels(image.array, self.form_after(image.form), image.reduction)
-        if self.parts and self.known:
+        if self._knows_its_members:
             return self._choose(image, draws)
         has_own_kernel = self.fast and self.has_kernel and self.kind in KERNELS
         if has_own_kernel and (cv2 := opencv()) and (pixels := rgb_pixels(image)):
@@ -198,6 +200,8 @@ class TorchvisionStep(Step):
             return self._quicker(value)
 
     def _could_use_kernels(self) -> bool:
+        if self._knows_its_members:
+            return any(part.has_kernel for part in self._parts)
         if self.kind in ("Resize", "RandomResizedCrop"):
             # Pillow always smooths, so a tensor that is not to be smoothed must stay one.
             return self._filter in pillow.FILTERS and self.transform.antialias is True

@@ -44,8 +44,7 @@ def central_squares(
 def resized(pixels: Pixels, size: tuple[int, int], mode: str) -> Pixels:
     """One image at this height and width."""
     if pixels.reduction is None:
-        result = interpolate(_of(pixels), size, mode=mode, antialias=True)
-        return Pixels(_as_array(result), pixels.form)
+        return Pixels(_interpolated(pixels, mode, size=size), pixels.form)
     _, _, factor, top, left = pixels.reduction
     scale = _scale(size, pixels.size, factor)
     down = _Window.fitted(top / factor, scale[0], size[0], pixels.array.shape[0])
@@ -54,19 +53,17 @@ def resized(pixels: Pixels, size: tuple[int, int], mode: str) -> Pixels:
     if any(down.margins + across.margins):
         # As in a real crop, nothing outside the box is blended in.
         part = np.pad(part, [down.margins, across.margins, (0, 0)], mode="edge")
-    result = interpolate(
-        _of(Pixels(part, pixels.form)), scale_factor=scale, mode=mode, antialias=True
-    )
-    kept = _as_array(result)[down.skipped :, across.skipped :]
+    result = _interpolated(Pixels(part, pixels.form), mode, scale=scale)
+    kept = result[down.skipped :, across.skipped :]
     return Pixels(kept[: size[0], : size[1]], pixels.form)
 
 
 def reduced(pixels: Pixels, factor: float) -> Pixels:
     """The same image, held `factor` times smaller than its true size."""
     further = factor / (pixels.reduction.factor if pixels.reduction else 1)
-    result = interpolate(_of(pixels), scale_factor=1 / further, mode="bicubic", antialias=True)
+    result = _interpolated(pixels, "bicubic", scale=1 / further)
     # Torch leaves out a last pixel that would be partial.
-    whole = np.pad(_as_array(result), [(0, 1), (0, 1), (0, 0)], mode="edge")
+    whole = np.pad(result, [(0, 1), (0, 1), (0, 0)], mode="edge")
     return Pixels(whole, pixels.form, Reduction(*pixels.size, factor))
 
 
@@ -98,16 +95,19 @@ def _scale(new: tuple[int, int], full: tuple[int, int], shrink: float) -> list[f
     return [(side + 1e-6) * shrink / old for side, old in zip(new, full, strict=True)]
 
 
-def _of(pixels: Pixels) -> torch.Tensor:
+def _interpolated(
+    pixels: Pixels,
+    mode: str,
+    size: tuple[int, int] | None = None,
+    scale: float | list[float] | None = None,
+) -> np.ndarray:
     array = pixels.padded()
     if array is None:
         # Torch warns of memory that it may not write to, though this only reads it.
         array = np.require(pixels.interleaved(), requirements="W")
-    return _tensor(array[None])
-
-
-def _as_array(image: torch.Tensor) -> np.ndarray:
-    return image.numpy()[0, :3].transpose(1, 2, 0)
+    result = interpolate(_tensor(array[None]), size, scale, mode, antialias=True)
+    channels = pixels.array.shape[2]  # which leaves out the JPEG decoder's spare byte
+    return result.numpy()[0, :channels].transpose(1, 2, 0)
 
 
 def _tensor(pixels: np.ndarray) -> torch.Tensor:

@@ -46,6 +46,19 @@ def test_pixels_are_exact_unless_size_is_given(tmp_path, module, mode, size, mos
     assert (batch[0].int() - v1.PILToTensor()(step(image))).abs().max() <= most
 
 
+@pytest.mark.parametrize("channels", [1, 4])
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("side", [20, 50], ids=["shrunk", "enlarged"])
+def test_a_resized_crop_keeps_every_channel(tmp_path, channels, fast, side):
+    def prepare(image):
+        return v1.PILToTensor()(image).repeat(2, 1, 1)[:channels]
+
+    path = write_zip(tmp_path / "a.zip", {"a.png": encoded(image := picture(1, (40, 40)))})
+    step = v2.RandomResizedCrop(side, (1, 1), (1, 1))
+    ((batch, _),) = sk.Loader(sk.ImageDataset(path, step, size=40, prepare=prepare, fast=fast))
+    torch.testing.assert_close(batch[0].int(), step(prepare(image)).int(), rtol=0, atol=2)
+
+
 def test_crops_and_flips_are_independent_and_an_edit_is_noticed(tmp_path):
     ramp = Image.fromarray(np.arange(4, dtype=np.uint8)[None])
     path = write_zip(tmp_path / "a.zip", {"a.png": encoded(ramp)})

@@ -56,6 +56,7 @@ class Plan:
         tail_names = (step.name for step in self.tail if not step.erases)
         self.tail_name = " + ".join(tail_names) or stopwatch.COLLATE
         self.erasers = [step for step in self.tail if step.erases]
+        self._tail_casts_masks = any(step.casts_masks for step in self.tail)
         # Frozen, so that editing a step cannot put other pixels under this plan's key.
         self.head = [step.frozen() for step in head]
         if options.on_objects:
@@ -146,10 +147,11 @@ class Plan:
         if sample.lone:
             sample.value = Pixels.of(sample.value, planar=True) or sample.value
         elif self.tail and not self._has_own_fields(sample):
-            values = sample.candidates(self.tail[0].names)
-            images = [value for value in values if not _is_spared_by_tails(value)]
-            if len(images) == 1 and images[0].role is Role.IMAGE:
-                self._isolate_if_batchable(sample, images[0])
+            changed = sample.candidates(self.tail[0].names)
+            if not self._tail_casts_masks:
+                changed = [value for value in changed if not _is_spared_by_tails(value)]
+            if len(changed) == 1 and changed[0].role is Role.IMAGE:
+                self._isolate_if_batchable(sample, changed[0])
 
     def draw_patches(self, sample: Sample, draws: Draws) -> None:
         """Draw what the tail will erase. If it cannot take this sample, run its steps now."""

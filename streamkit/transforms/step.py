@@ -40,6 +40,7 @@ class Step:
         lasting: What it makes stays valid in another process, so it may be kept on disk.
         converts: It changes an image's type and none of its values.
         batchable: `fold` can add it to a batch's tail.
+        casts_masks: It changes the type of masks and boxes too, which a tail would leave undone.
         erases: It overwrites a part of a tensor. `fold` and `patches` let a tail do that.
         has_kernel: It runs faster once `go_fast` has been called.
         wants_array: It takes an image as an array, so Pillow's own form would be a detour.
@@ -58,6 +59,7 @@ class Step:
     lasting = True
     converts = False
     batchable = False
+    casts_masks = False
     erases = False
     has_kernel = False
     wants_array = False

@@ -26,6 +26,7 @@ class V2Step(TorchvisionStep):
         self._goes_by_type = self.kind == "ToDtype" and isinstance(transform.dtype, dict)
         self.takes = "either" if self.known and not self._goes_by_type else "sample"
         self.moves |= self.kind == "ToTensor"  # which changes a mask that it takes for an image
+        self.casts_masks = self.kind == "ConvertImageDtype"
 
     def __call__(self, sample: Sample, draws: Draws) -> None:
         if sample.lone or self.kind == "Lambda":

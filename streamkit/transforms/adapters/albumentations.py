@@ -223,7 +223,8 @@ def _is_deterministic(member: Transform) -> bool:
         return False
     if np.size(getattr(member, "max_size", 0)) > 1:  # one of them is drawn
         return False
-    return "random" not in (getattr(member, name, "") for name in ("position", "pad_position"))
+    positions = (getattr(member, name, "") for name in ("position", "pad_position"))
+    return "random" not in (getattr(one, "value", one) for one in positions)  # enums, in 1.x
 
 
 def _looks_random(member: Transform) -> bool:

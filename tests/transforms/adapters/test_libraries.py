@@ -1,5 +1,7 @@
 """Each library's usual pipelines are taken apart, and still give what the library does."""
 
+import enum
+
 import numpy as np
 import pytest
 import torch
@@ -126,6 +128,12 @@ def test_a_resize_that_draws_is_not_cached(folder, step):
     A = pytest.importorskip("albumentations")
     data = sk.ImageDataset(folder, A.Compose([step(A)]))
     assert len({data[0][0].tobytes() for _ in range(40)}) > 1
+
+
+def test_a_random_position_is_not_cached_where_it_is_an_enum(folder):
+    pad = pytest.importorskip("albumentations").PadIfNeeded(300, 300)
+    pad.position = enum.Enum("PositionType", {"RANDOM": "random"}).RANDOM
+    assert parts(sk.ImageDataset(folder, pad))[:2] == ["decoding", "PadIfNeeded"]
 
 
 def test_an_edit_to_an_albumentations_step_takes_effect(folder):

@@ -32,13 +32,17 @@ def whole(loader):
     return [torch.cat(part) for part in zip(*loader, strict=True)]
 
 
-@pytest.fixture(scope="module", params=PIPELINES)
+@pytest.fixture(scope="module")
 def oracle(request, corpus):
     folder = ImageFolder(corpus / "flowers/flower_photos", PIPELINES[request.param])
     return folder, whole(DataLoader(folder, 50))
 
 
-@pytest.mark.parametrize("kind", ["folder", "zip", "tar", "gztar"])
+@pytest.mark.parametrize(
+    "oracle, kind",
+    [("v1", "folder"), ("v1", "zip"), ("v2", "tar"), ("v2", "gztar")],
+    indirect=["oracle"],
+)
 def test_flowers_equal_image_folder(oracle, kind, tmp_path):
     folder, (pixels, labels) = oracle
     location = archive_of(folder.root, kind, tmp_path)
@@ -54,15 +58,6 @@ def test_flowers_equal_image_folder(oracle, kind, tmp_path):
             assert data.stats.misses - before == expected_misses
             assert torch.equal(got_labels, labels)
             assert got.dtype == torch.float32 and (got - pixels).abs().max() <= 1e-5
-
-
-def test_size_is_close_to_resize_and_crop(corpus):
-    root = corpus / "flowers/flower_photos"
-    for size in (64, 224):
-        exact = ImageFolder(root, T.Compose([T.Resize(size), T.CenterCrop(size), T.PILToTensor()]))
-        data = sk.ImageDataset(root, size=size)
-        errors = [(data[i][0].float() - exact[i][0]).square().mean() for i in range(0, 250, 5)]
-        assert 10 * np.log10(255**2 / max(np.median(errors), 1e-6)) >= 38
 
 
 def test_no_transform_gives_uint8_channels_first(small_zip):

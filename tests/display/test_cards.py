@@ -1,7 +1,6 @@
 import time
 
 import numpy as np
-import pytest
 import torch
 from PIL import Image
 from torchvision import transforms as T
@@ -41,15 +40,18 @@ def test_show_overlays_masks():
     )
 
 
-@pytest.mark.parametrize("wanted", [True, False])
-def test_bars_appear_after_a_second_and_can_be_turned_off(capsys, wanted):
-    sk.configure(progress=wanted)
-    with progress.bar("Working", 2) as bar:
-        bar.update()
+def test_bars_appear_after_a_second_and_can_be_turned_off(capsys):
+    sk.configure(progress=True)
+    shown = progress.bar("Shown", 2)
+    sk.configure(progress=False)
+    with shown, progress.bar("Hidden", 2) as hidden:
+        shown.update()
         assert not capsys.readouterr().err
         time.sleep(1.1)
-        bar.update()
-    assert ("Working" in capsys.readouterr().err) == wanted
+        shown.update()
+        hidden.update()
+    printed = capsys.readouterr().err
+    assert "Shown" in printed and "Hidden" not in printed
 
 
 def test_labels_that_are_not_ascii_are_shown_as_text(tmp_path):

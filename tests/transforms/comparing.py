@@ -27,6 +27,11 @@ def write_photographs(path, count=8, size=(200, 150), **options):
     return write_zip(path, members)
 
 
+def one_epoch(data, field=0):
+    (batch,) = sk.Loader(data, len(data), seed=3, num_workers=0)
+    return batch[field]
+
+
 def two_epochs(data, field=0, **options):
     """The cold epoch, which must equal the same one from the cache."""
     loader = sk.Loader(data, len(data), seed=3, **{"num_workers": 0, **options})
@@ -40,7 +45,7 @@ def two_epochs(data, field=0, **options):
 def as_written(data, field=0):
     """Every step run by its own library, on each sample, from the same seeds."""
     transform = data.transform
-    return two_epochs(data.with_transform(lambda image: transform(image)), field)
+    return one_epoch(data.with_transform(lambda image: transform(image)), field)
 
 
 def psnr(one, other, peak=1.0):

@@ -90,19 +90,19 @@ def test_indexing_equals_the_pipeline_draw_for_draw(four, block):
 
 @pytest.mark.parametrize("block", range(4))
 def test_loader_equals_the_pipeline_given_each_samples_seed(four, block):
+    telling = sk.ImageDataset(four, lambda image: torch.initial_seed())
+    ((sample_seeds, _),) = sk.Loader(telling, 4, seed=block, num_workers=0)
     for seed in range(60 * block, 60 * block + 60):
         # The tail draws its flips another way, so here they are certain.
         pipeline = random_pipeline(random.Random(seed), [0.0, 1.0])
         data = sk.ImageDataset(four, pipeline)
-        data.__streamkit_pipeline__().plan.crop = (
-            None  # so do lone crops, which test_batch_crop.py compares
-        )
-        loader = sk.Loader(data, 4, seed=seed, num_workers=0)
-        (job,) = loader._schedule.begin()
+        # So do lone crops, which test_batch_crop.py compares.
+        data.__streamkit_pipeline__().plan.crop = None
+        loader = sk.Loader(data, 4, seed=block, num_workers=0)
         for _ in ("cold", "cached"):
             loader.set_epoch(0)
             ((batch, _),) = loader
-            for i, sample_seed in enumerate(job.seeds.tolist()):
+            for i, sample_seed in enumerate(sample_seeds.tolist()):
                 torch.manual_seed(sample_seed)
                 assert_same(batch[i], pipeline(picture(i)), pipeline)
 

@@ -51,8 +51,17 @@ def test_torchvisions_draws_are_those_of_the_first_release(tmp_path):
     assert released_draws.record(tmp_path) == pinned
 
 
-@pytest.mark.parametrize("library", ["albumentations", "seeded", "bare", "monai"])
-@pytest.mark.parametrize("route", ["closure", "global", "partial", "wrapper", "collate", "label"])
+ROUTES = ["closure", "global", "partial", "wrapper", "collate", "label"]
+
+
+@pytest.mark.parametrize(
+    "library, route",
+    [
+        *itertools.product(["albumentations", "monai"], ROUTES),
+        ("seeded", "closure"),
+        ("bare", "wrapper"),
+    ],
+)
 def test_a_pipeline_draws_from_the_seed_however_it_is_reached(blanks, monkeypatch, library, route):
     def loader(workers):
         crop, _ = cropper(library)

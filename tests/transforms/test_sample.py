@@ -174,7 +174,9 @@ def test_a_mask_never_blends_and_colour_steps_leave_it_alone(load):
 def test_a_batchs_masks_have_the_type_that_v2_gives_them(step):
     sample = tv_tensors.Image(PHOTO.transpose(2, 0, 1)), tv_tensors.Mask(MASK)
     (batch,) = sk.Loader(sk.CachedDataset([sample], step))
-    torch.testing.assert_close([value[0] for value in batch], [value.data for value in step(sample)])
+    torch.testing.assert_close(
+        [value[0] for value in batch], [value.data for value in step(sample)]
+    )
 
 
 def test_v1_refuses_to_leave_a_mask_behind(load):

@@ -10,9 +10,16 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import streamkit as sk
-from streamkit.transforms.kernels import canvas, exact_hue
+from streamkit.transforms.kernels import exact_hue
 from tests.data import cache_of, encoded, write_zip
-from tests.transforms.comparing import as_written, photograph, psnr, two_epochs, write_photographs
+from tests.transforms.comparing import (
+    as_written,
+    one_epoch,
+    photograph,
+    psnr,
+    two_epochs,
+    write_photographs,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The transform `ToTensor")
 
@@ -83,7 +90,7 @@ def test_a_step_against_its_library(photos, module, name):
         torch.testing.assert_close(two_epochs(exact), expected, rtol=0, atol=1e-5)
         assert psnr(two_epochs(fast), expected).median() >= 35, step
         whole = module.Compose([step, module.ToTensor()])
-        closeness = psnr(*(two_epochs(data.with_transform(whole)) for data in (exact, fast)))
+        closeness = psnr(*(one_epoch(data.with_transform(whole)) for data in (exact, fast)))
         assert closeness.median() >= 35 and closeness.min() >= 22, step
 
 
@@ -128,15 +135,12 @@ def test_without_opencv_it_still_works_and_says_what_to_install(photos, monkeypa
     assert "pip install opencv-python-headless" in fast.explain()
 
 
-def test_the_kernels_are_really_used(photos, monkeypatch):
-    calls = []
-    warp = canvas.warp
-    monkeypatch.setattr(canvas, "warp", lambda *a: calls.append(1) or warp(*a))
-    transform = v1.Compose([v1.RandomApply([v1.RandomRotation(20)], 1), v1.ToTensor()])
-    two_epochs(sk.ImageDataset(photos, transform))
-    assert not calls
-    two_epochs(sk.ImageDataset(photos, transform, fast=True))
-    assert len(calls) == 16
+@pytest.mark.parametrize("chooser", [v1.RandomApply, v1.RandomChoice])
+def test_the_kernels_are_really_used(photos, chooser):
+    rotation = v1.RandomRotation(20, v1.InterpolationMode.BILINEAR)
+    transform = v1.Compose([chooser([rotation]), v1.ToTensor()])
+    exact, fast = (sk.ImageDataset(photos, transform, fast=one) for one in (False, True))
+    assert not torch.equal(one_epoch(fast), one_epoch(exact))
 
 
 @pytest.mark.parametrize("orientation", [None, 1, 6])

@@ -138,7 +138,9 @@ def _class_names(
 ) -> dict[int, str] | None:
     names, where = settings.get("names"), document.location if document else ""
     if not isinstance(names, list | dict):
-        names = _listed_names(request, warnings)
+        as_text, names = names, _listed_names(request, warnings)
+        if names is None and isinstance(as_text, str) and "," in as_text:
+            raise LabelError(f"In {where}, names must be a list. Write names: [{as_text}]")
     if names is None:
         return None
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names))

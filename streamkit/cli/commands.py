@@ -1,6 +1,7 @@
 """The ``streamkit`` command. Each subcommand imports only what it needs."""
 
 import argparse
+import codecs
 import shutil
 import sys
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     pack.set_defaults(run=lambda args: print(sk.pack(_source(args), args.dest)))
     for command in (inspect, check, pack):
         command.add_argument("source", help="a folder, an archive, a path into one, or a URL")
-        command.add_argument("--encoding", help="of the names in an archive, such as gbk")
+        command.add_argument("--encoding", type=_encoding, help="of an archive's names, as in gbk")
     pack.add_argument("dest", help="the zip to write")
 
     cache = commands.add_parser("cache", help="list or clear what streamkit keeps on disk")
@@ -57,6 +58,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _demo(args: argparse.Namespace) -> None:
@@ -105,6 +113,9 @@ def _inspect(args: argparse.Namespace) -> None:
         lines, line = [found[1].location, *described(found[1])], columns.suggestion(*found)
     else:
         lines, line = [repr(sk.Source(found)), *survey.outline(found)], suggestion(found)
+    if args.encoding:
+        opened = f"sk.open({args.source!r}, encoding={args.encoding!r})"
+        line = line.replace(repr(args.source), opened, 1)
     print(*lines, "", "To load it:", f"    {line}", sep="\n")
 
 

@@ -83,14 +83,16 @@ def image_records(
         return _checked(records, split, labelling, found)
     if image is not None:
         raise SourceError(f"image= names a column, and {found.files.location} has none. Omit it.")
-    files = found.files
+    files, read_alone = found.files, found.fetched_for
     if found.split is not None:
         folder, splits = find_split(files, found.split)
         if labelling.classes is None and labelling.is_automatic:
             labelling = replace(labelling, classes=classes_across(files, folder, splits))
+        elif not labelling.is_automatic:
+            read_alone = found.split
         files = files.under(folder)
     labelling = _as_the_repository_says(found, files, labelling)
-    return _checked(_image_files(files, labelling, options), found.fetched_for, labelling)
+    return _checked(_image_files(files, labelling, options), read_alone, labelling)
 
 
 def field_records(
@@ -138,7 +140,8 @@ def field_records(
         )
     if label_of is not None:
         matched.label(label_of, labelling.classes)
-    return JoinedRecords(files.location, fields, matched, exif, same_size)
+    records = JoinedRecords(files.location, fields, matched, exif, same_size)
+    return _checked(records, found.split or found.fetched_for, labelling)
 
 
 def may_hold_rows(files: FileSet, extensions: tuple[str, ...] = ROW_FILES) -> bool:

@@ -331,3 +331,8 @@ def test_one_class_typed_two_ways(tmp_path):
     assert sk.DetectionDataset(tmp_path).classes == ["caf\xe9"]
     renumbered = sk.DetectionDataset(tmp_path, classes=["tea", "cafe\u0301"])
     assert renumbered.targets.tolist() == [[0, 1], [0, 1]]
+
+
+def test_yolo_names_without_their_brackets_are_not_passed_over(tmp_path):
+    with pytest.raises(sk.LabelError, match=r"data.yaml.*Write names: \[cat, dog\]"):
+        yolo_with(tmp_path, {"data.yaml": b"nc: 2\nnames: cat, dog"})

@@ -74,3 +74,14 @@ def test_download_takes_a_whole_repository(hub, tmp_path, capsys):
     hub.push({"train.csv": b"id,label\n"})
     assert main(["download", ADDRESS, str(tmp_path)]) == 0
     assert Path(capsys.readouterr().out.strip(), "train.csv").read_bytes() == b"id,label\n"
+
+
+def test_inspect_keeps_the_encoding_in_its_line(tmp_path, capsys):
+    path = write_zip(tmp_path / "a.zip", images(["AA/1.png", "BB/2.png"]))
+    stored = path.read_bytes().replace(b"AA/", "猫/".encode("gbk"))
+    path.write_bytes(stored.replace(b"BB/", "狗/".encode("gbk")))
+    assert main(["inspect", str(path), "--encoding", "gbk"]) == 0
+    assert eval(capsys.readouterr().out.splitlines()[-1], {"sk": sk}).classes == ["狗", "猫"]
+    with pytest.raises(SystemExit):
+        main(["inspect", str(path), "--encoding", "no such"])
+    assert "unknown encoding: no such" in capsys.readouterr().err

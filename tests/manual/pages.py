@@ -1,8 +1,8 @@
 """The manual's examples, run as the cells of one notebook for each page.
 
-A ```python block is run, as is a ```sh block of one streamkit command. A ```text block right after it is what it prints, and a picture right
-after either is the value of its last line. ``<!-- varies -->`` before the text marks figures that
-depend on the machine or on training.
+A ```python block is run, as is a ```sh block of one streamkit command. A ```text block right after
+it is what it prints, and a picture right after either is the value of its last line.
+``<!-- varies -->`` before the text marks figures that depend on the machine or on training.
 """
 
 import ast

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 
@@ -177,3 +179,26 @@ def test_a_series_is_matched_to_the_keys_by_its_index(source):
     assert [list(fold.val.keys) for fold in folds] == [["c.png"], ["a.png", "b.png"]]
     with pytest.raises(sk.LabelError, match="index of column=.*'b.png'"):
         sk.folds(data, column=pd.Series([0, 1, 1], ["c.png", "a.png", "z.png"]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda root, **options: sk.ImageDataset(root, labels=lambda name: name[0], **options),
+        lambda root, **options: sk.ImageDataset(root, labels="labels.csv", **options),
+        lambda root, **options: sk.StreamDataset(
+            root, {"image": "{key}.png"}, table="labels.csv", target="kind", **options
+        ),
+    ],
+)
+def test_a_local_split_that_numbers_its_own_text_labels_says_so(tmp_path, make):
+    files = images(["train/a.png", "train/b.png", "val/b.png"])
+    files["train/labels.csv"] = b"id,kind\na.png,a\nb.png,b"
+    files["val/labels.csv"] = b"id,kind\nb.png,b"
+    root = write_zip(tmp_path / "splits.zip", files)
+    with pytest.warns(UserWarning, match="its own names alone. Pass classes="):
+        make(root, split="val")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        classes = make(root, split="train").classes
+        assert make(root, split="val", classes=classes).targets.tolist() == [1]

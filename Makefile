@@ -6,6 +6,8 @@ PEERS = $(VENV)-peers
 PYTHON_colab ?= python3.13
 PYTHON_oldest ?= python3.10
 SITE = 'import sysconfig; print(sysconfig.get_path("purelib"))'
+PYTEST = pytest -q -rfEs -n 2 --dist loadfile
+QUICK = tables
 
 .PHONY: demo test test-quick test-slow lint test-colab test-oldest manual bench speed
 
@@ -57,7 +59,10 @@ demo: $(VENV)/.base
 test: CHOSEN = not slow
 test-slow: CHOSEN = slow
 test test-slow: $(VENV)/.dev $(OLD)/.done
-	STREAMKIT_OLD_STACK=$(OLD)/bin/python $(BIN)/pytest -q -n 2 --dist loadfile -m "$(CHOSEN)"
+	STREAMKIT_OLD_STACK=$(OLD)/bin/python $(BIN)/$(PYTEST) -m "$(CHOSEN)"
+
+test-quick: $(VENV)/.dev
+	$(BIN)/$(PYTEST) -m "not slow" $(addprefix tests/,$(QUICK))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -66,7 +71,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 test-colab test-oldest: test-%: $(VENV)-%/.pinned
-	STREAMKIT_OLD_STACK=$(<D)/bin/python $(<D)/bin/pytest -q -n 2 --dist loadfile -k "not current"
+	STREAMKIT_OLD_STACK=$(<D)/bin/python $(<D)/bin/$(PYTEST) -k "not current"
 
 manual: $(VENV)/.dev
 	$(BIN)/python -m tests.manual.refresh $(ONLY)

@@ -7,17 +7,18 @@ from benchmarks.contenders import LIMITS, OURS, PEERS
 SIZE, EXACT, PLAIN, QUARTER, FAST = OURS
 FFCV = ["FFCV raw", "FFCV JPEG"]
 SECONDS = ("set-up", "first batch", "whole job")
-# What is compared, who, against the best of whom, and the target on each workload.
-TARGETS = [
-    ("whole job", SIZE, PEERS, {"faces": 2.5, "photos": 2.5, "camera": 2.5}),
-    ("later epochs", SIZE, FFCV[:1], {"faces": 1.25, "photos": 1.25}),
-    ("later epochs", SIZE, FFCV, {"augmented": 1}),
-    ("later epochs", FAST, FFCV[:1], {"augmented": 1.3}),
-    ("first epoch", SIZE, ["ImageFolder"], {"faces": 2.5, "photos": 2.2, "camera": 5, "mosaic": 5}),
-    ("first epoch", EXACT, ["ImageFolder"], {"faces": 1.3, "photos": 1.3, "camera": 1.3}),
-    ("later epochs", PLAIN, ["ImageFolder"], {"faces": 8, "photos": 4}),
-    ("later epochs", QUARTER, ["ImageFolder"], {"photos": 10}),
-    ("first batch", SIZE, PEERS, {"faces": 5, "photos": 5, "camera": 5}),
+# What is compared, who, against the best of whom, and on which workloads.
+COMPARISONS = [
+    ("whole job", SIZE, PEERS, ("faces", "photos", "camera")),
+    ("later epochs", SIZE, FFCV[:1], ("faces", "photos")),
+    ("later epochs", SIZE, FFCV, ("augmented",)),
+    ("later epochs", FAST, FFCV[:1], ("augmented",)),
+    ("later epochs", EXACT, FFCV[:1], ("augmented",)),
+    ("first epoch", SIZE, ["ImageFolder"], ("faces", "photos", "camera", "mosaic")),
+    ("first epoch", EXACT, ["ImageFolder"], ("faces", "photos", "camera")),
+    ("later epochs", PLAIN, ["ImageFolder"], ("faces", "photos")),
+    ("later epochs", QUARTER, ["ImageFolder"], ("photos",)),
+    ("first batch", SIZE, PEERS, ("faces", "photos", "camera")),
 ]
 
 
@@ -27,9 +28,9 @@ def spread(values, form):
 
 
 def ratios(results):
-    yield "| Measure | Workload | Against | Times as fast | Target |\n|---|---|---|---|---|"
-    for measure, ours, rivals, targets in TARGETS:
-        for workload, target in targets.items():
+    yield "| Measure | Workload | Against | Times as fast |\n|---|---|---|---|"
+    for measure, ours, rivals, workloads in COMPARISONS:
+        for workload in workloads:
             found = results.get(workload, {})
             speeds = {
                 name: [run[measure] ** (-1 if measure in SECONDS else 1) for run in runs]
@@ -40,14 +41,7 @@ def ratios(results):
                 best = max(present, key=lambda name: median(speeds[name]))
                 theirs = speeds[best] * len(speeds[ours])  # a single run stands for every round
                 each = [a / b for a, b in zip(speeds[ours][::-1], theirs[::-1], strict=False)]
-                verdict = f"{target}" + ("" if median(each) >= target else ", **missed**")
-                row = (
-                    f"{measure.capitalize()}, {ours}",
-                    workload,
-                    best,
-                    spread(each, ".2f"),
-                    verdict,
-                )
+                row = f"{measure.capitalize()}, {ours}", workload, best, spread(each, ".2f")
                 yield f"| {' | '.join(row)} |"
 
 

@@ -5,7 +5,7 @@ import pytest
 import streamkit as sk
 from streamkit.cli.commands import main
 from streamkit.settings import parse_size
-from tests.data import class_images, write_zip
+from tests.data import Made, class_images, write_zip
 from tests.kernels import run_script
 
 
@@ -58,6 +58,8 @@ def test_the_command_reports_an_error_in_one_line(tmp_path, capsys):
         (lambda path: sk.open(f"{path}x"), "^SourceError.*does not exist"),
         (lambda path: sk.ImageDataset(path, "train.csv"), "labels="),
         (lambda path: sk.Loader(next(sk.folds(sk.ImageDataset(path)))), r"fold\.train"),
+        (lambda path: [a for a, b in sk.folds(sk.ImageDataset(path))], r"fold\.train"),
+        (lambda path: sk.ImageDataset(Made(3, int)), "sk.CachedDataset"),
         (lambda path: sk.configure(memory=2), "'2GB'"),
     ],
 )

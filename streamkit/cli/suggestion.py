@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import posixpath
 import re
 import warnings
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ from streamkit.sources.locate import open_files
 from streamkit.tables.catalog import Catalog
 
 _MOST_TABLES = 3
+_MASK_WORDS = re.compile("mask|seg|label|annot|_gt", re.IGNORECASE)
 _LABEL_WORDS = re.compile("label|class|target|categor|diagnos|finding|breed|species", re.IGNORECASE)
 
 
@@ -116,7 +118,9 @@ def _ways_to_label(source: FileSet, tables: list[str]) -> Iterator[Options]:
     parts = [(source, {}), *([(training, {"split": "train"})] if training is not None else [])]
     fewest = 0.9 * len(by_folder.keys) if by_folder and _has_classes(by_folder) else 1
     leniencies: list[Options] = [{}, {"drop_unmatched": True}]
-    for table, more, (files, split) in itertools.product(tables[:_MOST_TABLES], leniencies, parts):
+    # A table seldom has rows for the test images, so the training folder is tried first.
+    attempts = itertools.product(tables[:_MOST_TABLES], leniencies, reversed(parts))
+    for table, more, (files, split) in attempts:
         for options in _ways_to_read(files, table, more):
             if (found := _tried(files, **options)) and len(found.keys) >= fewest:
                 yield options | split
@@ -184,24 +188,31 @@ def _fields(source: FileSet) -> tuple[list[str], int]:
         largest = max(families.values(), key=len)
         patterns = [p for p, keys in families.items() if len(keys & largest) > 0.9 * len(largest)]
         # Class folders often hold the same names, so folders pair up only with masks or volumes.
-        if len(patterns) > 1 and (families is by_suffix or any(map(_is_mask, patterns))):
-            return list(map(_entry, patterns)), sum(len(families[one]) for one in patterns)
+        if len(patterns) > 1 and (families is by_suffix or _masks_among(patterns)):
+            return _entries(patterns), sum(len(families[one]) for one in patterns)
     commonest = max(by_suffix, key=lambda pattern: len(by_suffix[pattern]))
-    return [_entry(commonest)], len(by_suffix[commonest])
+    return _entries([commonest]), len(by_suffix[commonest])
 
 
-def _is_mask(pattern: str) -> bool:
-    return bool(re.search("mask|seg|label|annot|_gt", pattern, re.IGNORECASE))
+def _masks_among(patterns: list[str]) -> list[str]:
+    """By their names, apart from the folders that all of them lie in."""
+    shared = posixpath.commonpath([posixpath.dirname(pattern) for pattern in patterns])
+    return [pattern for pattern in patterns if _MASK_WORDS.search(pattern[len(shared) :])]
 
 
-def _entry(pattern: str) -> str:
-    kind = _kind_of(pattern)
+def _entries(patterns: list[str]) -> list[str]:
+    masks = [pattern for pattern in _masks_among(patterns) if _kind_of(pattern) == "image"]
+    images = [one for one in patterns if _kind_of(one) == "image" and one not in masks]
+    entries = []
+    for pattern in patterns:
+        name = "image" if [pattern] == images else "mask" if [pattern] == masks else _name(pattern)
+        field = f"sk.Field({pattern!r}, decode='mask')" if pattern in masks else repr(pattern)
+        entries.append(f"{name!r}: {field}")
+    return entries
+
+
+def _name(pattern: str) -> str | None:
+    """A field's name: its files' suffix, or else their folder, or else their kind."""
     folder, _, suffix = pattern.partition("{key}")
-    name = (
-        suffix[1 : len(suffix) - len(ending("x" + suffix))]
-        or folder.rstrip("/").rpartition("/")[2]
-        or kind
-    )
-    if kind == "image" and _is_mask(pattern):
-        return f"{name!r}: sk.Field({pattern!r}, decode='mask')"
-    return f"{name!r}: {pattern!r}"
+    without_extension = suffix[1 : len(suffix) - len(ending("x" + suffix))]
+    return without_extension or posixpath.basename(folder.rstrip("/")) or _kind_of(pattern)

@@ -67,6 +67,8 @@ class DetectionDataset(BaseDataset):
             raise TypeError(
                 "The second argument is annotations=. Pass the transform as transform=."
             )
+        if annotations == "auto" and str(source).lower().endswith((".yaml", ".yml")):
+            source, annotations = os.path.dirname(str(source)) or ".", str(source)
         if not isinstance(found := open_source(source, split, config), Files):
             raise SourceError(
                 f"{found.location} has columns, and no COCO, YOLO or Pascal VOC files. Read it "

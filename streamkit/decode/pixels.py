@@ -178,15 +178,13 @@ def restored(value: object) -> object:
 
 def to_planes(image: Image.Image) -> np.ndarray:
     """An RGB or grey image as a channels-first array."""
-    (width, height), is_grey = image.size, image.mode == "L"
-    channels = 1 if is_grey else 3
+    planes = np.empty((len(image.mode), image.height, image.width), np.uint8)
     if _is_large(image):
-        planes = np.empty((channels, height, width), np.uint8)
         _copy_in_strips(image, planes.transpose(1, 2, 0))
         return planes
-    lines = image.tobytes("raw", "L" if is_grey else "RGB;L")  # each channel's in turn
-    shape, strides = (channels, height, width), (width, channels * width, 1)
-    return np.ndarray(shape, np.uint8, lines, strides=strides).copy()
+    for band, plane in zip(image.mode, planes, strict=True):
+        plane.reshape(-1)[:] = np.frombuffer(image.tobytes("raw", band), np.uint8)
+    return planes
 
 
 def mirror(planes: np.ndarray) -> np.ndarray:

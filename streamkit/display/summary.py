@@ -43,5 +43,5 @@ def _against_the_budget(size: float | None) -> str:
     if size is None:
         return "not known until a sample is read"
     budget = ledger().budget
-    verdict = "fits in" if size <= budget else f"{budget / size:.0%} fits in"
+    verdict = "fits in" if size <= budget else f"at most {budget / size:.0%} fits in"
     return f"about {format_size(size)}; {verdict} the budget of {format_size(budget)}"

@@ -34,6 +34,7 @@ from streamkit.tables.targets import one_spelling
 from streamkit.util.optional import require_package
 
 _EXTRAS = {"iscrowd": np.int64, "area": np.float32, "difficult": np.int64}
+_BACKGROUND = ("background", "bg")
 # Past this, images get no table of the classes that they hold.
 _MOST_CELLS = 50_000_000
 
@@ -139,6 +140,7 @@ class DetectionRecords(Records[bytes]):
             if not len(used):
                 return labels, given or []
             if given is None or not {*map(str, used)} <= set(given):
+                self._refuse_objects_as_background(given, used)
                 return integer_labels(labels, given, self.name)
             names = {str(label): str(label) for label in used}
         if given is not None:
@@ -149,6 +151,16 @@ class DetectionRecords(Records[bytes]):
         if not numbers or min(numbers) < 0 or max(numbers) >= MOST_CLASSES:
             return labels, []
         return labels, [names.get(str(label), str(label)) for label in range(max(numbers) + 1)]
+
+    def _refuse_objects_as_background(self, given: list[str] | None, used: np.ndarray) -> None:
+        """Without names, ``classes=`` only says what each number is called, and shifts none."""
+        counts_from_zero = self._facts.format == "YOLO" or 0 in used
+        if given and given[0].strip("_").lower() in _BACKGROUND and counts_from_zero:
+            raise LabelError(
+                f"The classes in {self.name} have numbers but no names, so class 0 would become "
+                f"{given[0]!r}. Give the folder that holds their data.yaml, or add a classes.txt "
+                f"with a name on each line, or write classes=[{given[0]!r}, '0', '1', ...]."
+            )
 
     def _classes_held(self, classes: int) -> np.ndarray:
         counts = np.diff(self._arrays["bounds"])

@@ -140,8 +140,10 @@ def _on_disk(folder: str, encoding: str | None, path: str) -> tuple[bytes, str] 
 def _sources(location: object, encoding: str | None, notes: list[str]) -> Iterator[FileSet]:
     """All that one path, URL or pattern stands for. Adds their warnings to `notes`."""
     if not isinstance(location, str | os.PathLike):
+        is_dataset = hasattr(location, "__getitem__") and hasattr(location, "__len__")
+        advice = " For a dataset, use sk.CachedDataset(dataset, transform)." if is_dataset else ""
         raise TypeError(
-            f"Expected the path of a folder or archive, not a {type(location).__name__}."
+            f"Expected the path of a folder or archive, not a {type(location).__name__}.{advice}"
         )
     written = os.fsdecode(location)
     if not written or "\0" in written:

@@ -1,6 +1,7 @@
 """From what the user gives as a table to its columns."""
 
 import os
+import posixpath
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -10,6 +11,7 @@ from streamkit.sources import locate, nested
 from streamkit.sources.fileset import FileSet
 from streamkit.tables.reading import read_table
 from streamkit.tables.table import Table, from_frame, from_values
+from streamkit.util.text import examples
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -38,12 +40,21 @@ def _read(path: str, source: FileSet) -> tuple[bytes, str]:
         if (near := nested.nearby(source, within)) is None:
             raise LabelError(
                 f"The table {path} is not in or above {source.location}, and cannot be read "
-                f"from here: {error}"
+                f"from here: {error}{_likely_meant(within, source)}"
             ) from None
         return near
     if not (os.path.isabs(path) or "://" in path or within.startswith(("./", "../", "~"))):
         _warn_if_it_shadows(data, within, source)
     return data, path
+
+
+def _likely_meant(path: str, source: FileSet) -> str:
+    """The files of that name in other folders of the archive, or else those of that kind."""
+    whole, name = FileSet(source.reader), posixpath.basename(path)
+    extension = posixpath.splitext(name)[1]
+    of_its_kind = [one for one in whole.names if extension and one.endswith(extension)]
+    found = [one for one in of_its_kind if posixpath.basename(one) == name] or of_its_kind
+    return f" {whole.location} has {examples(found, 3)}." if found else ""
 
 
 def _warn_if_it_shadows(data: bytes, path: str, source: FileSet) -> None:

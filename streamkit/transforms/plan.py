@@ -140,7 +140,7 @@ class Plan:
         pictures = [name for name, role in roles.items() if role in (Role.IMAGE, Role.UNKNOWN)]
         followers = [name for name, role in roles.items() if role in (Role.MASK, Role.BOXES)]
         if not pictures or (followers and self.moves):
-            raise self._cannot_take(list(map(repr, pictures + followers)))
+            raise self._cannot_take([spelled((name,)) for name in pictures + followers])
 
     def isolate_for_tail(self, sample: Sample) -> None:
         """Leave only the 8-bit image, as `Pixels`, if the tail would change nothing else."""

@@ -187,7 +187,10 @@ class Tail:
 def erase(images: torch.Tensor, patches: Sequence[Sequence[Patch]]) -> None:
     for position, own in enumerate(patches):
         for rows, columns, values in own:
-            images[position, :, rows, columns] = values
+            if images.is_cpu:  # where NumPy fills a box several times as fast
+                images.numpy()[position, :, rows, columns] = values.numpy()
+            else:
+                images[position, :, rows, columns] = values
 
 
 def copy_into(target: np.ndarray, pixels: ImageStack) -> None:

@@ -336,3 +336,22 @@ def test_one_class_typed_two_ways(tmp_path):
 def test_yolo_names_without_their_brackets_are_not_passed_over(tmp_path):
     with pytest.raises(sk.LabelError, match=r"data.yaml.*Write names: \[cat, dog\]"):
         yolo_with(tmp_path, {"data.yaml": b"nc: 2\nnames: cat, dog"})
+
+
+@pytest.mark.parametrize("first", ["background", "__background__", "BG"])
+@pytest.mark.parametrize("split", ["train", "valid"])
+def test_unnamed_yolo_classes_never_become_the_background(tmp_path, first, split):
+    files = {name: data for name, data in export("roboflow yolo").items() if name != "data.yaml"}
+    path = write_zip(tmp_path / "unnamed.zip", files)
+    with pytest.raises(sk.LabelError, match="numbers but no names.*classes.txt"):
+        sk.DetectionDataset(path, split=split, classes=[first, *NAMES])
+    shifted = sk.DetectionDataset(path, split=split, classes=[first, "0", "1", "2"])
+    assert shifted[0][1]["labels"].tolist() == {"train": [1, 3], "valid": [3]}[split]
+
+
+@pytest.mark.parametrize("kind", ["folder", "zip"])
+def test_the_source_may_be_a_data_yaml(tmp_path, kind):
+    write = write_folder if kind == "folder" else write_zip
+    root = write(tmp_path / f"export.{kind}", export("roboflow yolo"))
+    data = sk.DetectionDataset(root / "data.yaml", split="val")
+    assert data.classes == NAMES and objects_in(data) == list(OBJECTS["valid"].values())

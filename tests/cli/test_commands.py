@@ -2,10 +2,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import streamkit as sk
 from streamkit.cli.commands import main
-from tests.data import class_images, images, npy, write_folder, write_zip
+from tests.data import class_images, encoded, images, npy, write_folder, write_zip
 from tests.hub import ADDRESS
 
 PAIRS = images([f"{folder}/{i}.png" for folder in ("images", "masks") for i in range(3)])
@@ -85,3 +86,25 @@ def test_inspect_keeps_the_encoding_in_its_line(tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(["inspect", str(path), "--encoding", "no such"])
     assert "unknown encoding: no such" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "photos, masks",
+    [
+        ("FlowerSeg/JPEGImages/{}.jpg", "FlowerSeg/SegmentationClass/{}.png"),
+        ("train/{}.jpg", "train_masks/{}_mask.png"),
+    ],
+)
+def test_inspect_tells_images_from_masks(tmp_path, capsys, photos, masks):
+    members = images([photos.format(n) for n in range(3)])
+    members |= {masks.format(n): encoded(Image.new("L", (40, 30), 1)) for n in range(3)}
+    assert main(["inspect", str(write_zip(tmp_path / "a.zip", members))]) == 0
+    sample = eval(capsys.readouterr().out.splitlines()[-1], {"sk": sk})[0]
+    assert sample["image"].shape == (3, 30, 40) and sample["mask"].unique().tolist() == [1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_inspect_leaves_out_the_test_images_of_a_competition(tmp_path, capsys):
+    members = with_tables(["train/1.png", "train/2.png", "test/3.png"], train="id,y\n1,a\n2,b")
+    assert main(["inspect", str(write_zip(tmp_path / "a.zip", members))]) == 0
+    assert len(eval(capsys.readouterr().out.splitlines()[-1], {"sk": sk})) == 2

@@ -18,7 +18,7 @@ def test_reprs_give_the_figures_and_escape_every_name(tmp_path, monkeypatch):
     data = sk.ImageDataset(path, T.Resize((10, 10)))
     monkeypatch.setattr("__main__.<u>", np.zeros(16 << 20, np.uint8), raising=False)
     shown = {
-        "about 2.34 KiB; 50% fits in the budget of 1.17 KiB": data._repr_html_(),
+        "about 2.34 KiB; at most 50% fits in the budget of 1.17 KiB": data._repr_html_(),
         "3 train, 3 val": next(sk.folds(data, 2))._repr_html_(),
         "dog/": sk.open(path)._repr_html_(),
         "16.0 MiB": sk.release()._repr_html_(),

@@ -202,3 +202,10 @@ def test_a_local_split_that_numbers_its_own_text_labels_says_so(tmp_path, make):
         warnings.simplefilter("error")
         classes = make(root, split="train").classes
         assert make(root, split="val", classes=classes).targets.tolist() == [1]
+
+
+@pytest.mark.parametrize("asked", ["train.csv", "lists/train_labels.csv"])
+def test_a_missing_table_gets_the_names_of_those_that_are_there(tmp_path, asked):
+    members = images(["top/images/a.png"]) | {"top/lists/train_labels.csv": b"id,y\na,0"}
+    with pytest.raises(sk.LabelError, match="has 'top/lists/train_labels.csv'"):
+        sk.ImageDataset(write_zip(tmp_path / "a.zip", members), labels=asked)

@@ -1,5 +1,7 @@
 """Pillow's colour changes, by OpenCV. Images are contiguous RGB arrays with their channels last."""
 
+import functools
+import math
 from types import ModuleType
 
 import numpy as np
@@ -58,13 +60,32 @@ def posterize(image: np.ndarray, bits: int) -> np.ndarray:
 
 
 def hue(cv2: ModuleType, image: np.ndarray, turn: float) -> np.ndarray:
-    """`turn` is a share of the colour circle."""
-    hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
-    rows = hsv.reshape(len(hsv), -1)
-    shift = bytes([int(turn * 255) % 256, 0, 0]) * image.shape[1]
-    # It wraps round, and is quicker than adding to every third byte.
-    rows += np.frombuffer(shift, np.uint8)
-    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, hsv)
+    """`turn` is a share of the colour circle. Going by way of HSV takes half as long again.
+
+    A turn keeps each pixel's highest and lowest level. A third of the circle only exchanges the
+    channels. Within a twelfth, a channel rises as far as the next is near the lowest level, and
+    falls as far as the next is near the highest.
+    """
+    turn = int(turn * 255) / 255  # as in Pillow's 8-bit hue
+    thirds = round(3 * turn)
+    rest = turn - thirds / 3
+    given = cv2.split(image)
+    planes = [given[(channel - thirds) % 3] for channel in range(3)]
+    if twelfths := math.ceil(12 * abs(rest)):
+        highest, lowest = functools.reduce(cv2.max, planes), functools.reduce(cv2.min, planes)
+        reach = cv2.convertScaleAbs(cv2.subtract(highest, lowest), alpha=6 * abs(rest) / twelfths)
+        near_lowest, near_highest = cv2.add(lowest, reach), cv2.subtract(highest, reach)
+
+        def turned(plane: np.ndarray, following: np.ndarray) -> np.ndarray:
+            result = cv2.subtract(near_lowest, following)
+            cv2.add(result, plane, result)
+            cv2.subtract(result, cv2.subtract(following, near_highest), result)
+            return cv2.max(cv2.min(result, highest, result), lowest, result)
+
+        onward = 1 if rest > 0 else -1
+        for _ in range(twelfths):
+            planes = [turned(planes[at], planes[(at + onward) % 3]) for at in range(3)]
+    return cv2.merge(planes)
 
 
 def look_up(cv2: ModuleType, image: np.ndarray, table: list[int]) -> np.ndarray:

@@ -1,3 +1,5 @@
+import colorsys
+
 import cv2
 import numpy as np
 import pytest
@@ -34,3 +36,13 @@ def test_posterizing_is_pillows():
     for bits in range(1, 9):
         theirs = F.posterize(Image.fromarray(image), bits)
         assert np.array_equal(colour.posterize(image, bits), theirs)
+
+
+@pytest.mark.parametrize("turn", [0, 0.02, -0.08, 0.1, -0.17, 1 / 3, -0.4, 0.5, -0.5])
+def test_a_turn_of_hue_is_that_of_hsv(turn):
+    cv2 = pytest.importorskip("cv2")
+    image = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
+    shift = int(turn * 255) / 255
+    hsv = (colorsys.rgb_to_hsv(*pixel) for pixel in image.reshape(-1, 3).astype(float))
+    expected = [colorsys.hsv_to_rgb((hue + shift) % 1, *rest) for hue, *rest in hsv]
+    assert np.abs(colour.hue(cv2, image, turn).reshape(-1, 3) - expected).max() <= 1

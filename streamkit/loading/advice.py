@@ -27,7 +27,7 @@ class Advice(NamedTuple):
 
 def explain(times: PassTimes) -> str:
     if not times.samples:
-        return "Nothing has been loaded yet. Ask again after a pass."
+        return "Nothing has been loaded yet. Ask again after an epoch."
     total = max(sum(times.stages.values()), 1e-9)
     lines = [
         f"{times.samples:,} samples in {times.seconds:.2f} s, "
@@ -50,7 +50,7 @@ def advise(times: PassTimes) -> Advice:
         return best
     slowest = max(times.stages, key=times.stages.__getitem__)
     if pipeline is not None and slowest in _on_a_miss(pipeline) and _fits(pipeline):
-        full = "nothing yet. This pass was filling the cache, so later ones will be faster."
+        full = "nothing yet. This epoch was filling the cache, so later ones will be faster."
         return Advice("filling the cache", full)
     name = _named(slowest, times)
     return Advice(f"most time in {name}", f"no setting here. Most time goes on {name}.")

@@ -39,7 +39,7 @@ def _why_not_cached(step: Step) -> str:
 def _where(pipeline: Pipeline) -> str:
     if steps := pipeline.process_steps():
         return f"worker processes, because of {', '.join(steps)}"
-    later = "threads, or on a long pass processes" if pipeline.steps_hold_the_gil else "threads"
+    later = "threads, or processes in a long epoch" if pipeline.steps_hold_the_gil else "threads"
     if code := pipeline.origin.user_code:
         return f"worker processes, because of {', '.join(code)}; once all is cached, {later}"
     return later

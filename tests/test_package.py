@@ -58,7 +58,6 @@ def test_the_command_reports_an_error_in_one_line(tmp_path, capsys):
         (lambda path: sk.open(f"{path}x"), "^SourceError.*does not exist"),
         (lambda path: sk.ImageDataset(path, "train.csv"), "labels="),
         (lambda path: sk.Loader(next(sk.folds(sk.ImageDataset(path)))), r"fold\.train"),
-        (lambda path: [a for a, b in sk.folds(sk.ImageDataset(path))], r"fold\.train"),
         (lambda path: sk.ImageDataset(Made(3, int)), "sk.CachedDataset"),
         (lambda path: sk.configure(memory=2), "'2GB'"),
     ],

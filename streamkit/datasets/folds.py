@@ -4,7 +4,7 @@ import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
@@ -49,9 +49,6 @@ class Fold:
 
     def __repr__(self) -> str:
         return f"<Fold {self.index}: {len(self.train):,} train, {len(self.val):,} val>"
-
-    def __iter__(self) -> NoReturn:
-        raise TypeError("A Fold is not a pair. Use fold.train and fold.val, or fold.val_indices.")
 
     def _repr_html_(self) -> str:
         return fold_card(self.index, catalog_of(self.train), catalog_of(self.val))

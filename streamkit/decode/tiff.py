@@ -32,8 +32,19 @@ def is_beyond_pillow(data: bytes, name: str, keep_depth: bool) -> bool:
         return False
     is_raw = tags.get(TiffImagePlugin.COMPRESSION, _UNCOMPRESSED) == _UNCOMPRESSED
     is_wide = max(tags.get(TiffImagePlugin.BITSPERSAMPLE, (8,))) > 8
-    lacks_bands = len(image.getbands()) < bands and (is_raw or len(image.getbands()) < 3)
-    return lacks_bands or (is_wide and (is_raw or keep_depth))
+    if is_wide and (is_raw or keep_depth):
+        return True
+    kept = len(image.getbands())
+    return kept < bands and (is_raw or kept < 3 or not _loads(image))
+
+
+def _loads(image: Image.Image) -> bool:
+    """Colab's Pillow fails on compressed bands that it leaves out, and later ones do not."""
+    try:
+        image.load()
+    except OSError:
+        return False
+    return True
 
 
 def bands_of(data: bytes, name: str, exif: bool) -> np.ndarray:

@@ -30,7 +30,7 @@ def usable(device: torch.device | str | int) -> torch.device:
 
 def on_the_cpu() -> contextlib.AbstractContextManager[object]:
     """A context in which new tensors are on the CPU, whatever ``set_default_device`` says."""
-    is_usual = torch.get_default_device().type == "cpu"
+    is_usual = torch.empty(0).is_cpu  # torch 2.6 cannot get a default device that was set to None
     return contextlib.nullcontext() if is_usual else torch.device("cpu")
 
 

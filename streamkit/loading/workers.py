@@ -196,7 +196,8 @@ def _serve(pipe: Connection, inherited: _Inherited | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the loader decides what an interrupt means
     gc.freeze()  # collecting inherited objects would copy their pages, and run their finalizers
     forking.use_one_thread()  # more would spin, on cores that other workers need
-    torch.set_default_device(None)  # a forked process cannot use its parent's GPU
+    if torch.overrides.has_torch_function([torch.empty(0, device="cpu")]):  # a default device
+        torch.set_default_device(None)  # a forked process cannot use its parent's GPU
     own_the_process()
     warned, mailbox = _collect_warnings(), Mailbox()
     parent = multiprocessing.parent_process()

@@ -10,6 +10,7 @@ from torchvision import transforms as T
 import streamkit as sk
 from streamkit.loading import devices
 from streamkit.transforms.plan import Plan, PlanOptions
+from streamkit.transforms.tail import choose_flips
 from tests.waiting import until
 
 FLIPS = [T.RandomHorizontalFlip(), T.RandomVerticalFlip()]
@@ -32,7 +33,7 @@ def test_the_tail_is_the_same_in_torch_and_numpy(steps):
     rng = np.random.default_rng(0)
     tail = Plan(T.Compose(steps), PlanOptions(draws_by_batch=True)).batch_tail("pil", 3)
     pixels = rng.integers(0, 256, (16, 3, 5, 7), np.uint8)
-    flips = tail.choose_flips(rng.random((16, 2)))
+    flips = choose_flips(tail.flips, rng.random((16, 2)))
     in_torch = tail.on_tensor(torch.from_numpy(pixels), torch.from_numpy(flips), tail.factors)
     assert np.array_equal(in_torch.numpy(), tail.apply(pixels, flips, np.empty))
 

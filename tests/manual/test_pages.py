@@ -1,5 +1,6 @@
 """Every example runs and shows what its page says, and every link leads somewhere."""
 
+import builtins
 import re
 import shutil
 
@@ -32,7 +33,7 @@ def test_examples_give_what_is_shown(page, inputs, tmp_path, monkeypatch, hub, s
     monkeypatch.chdir(folder := shutil.copytree(inputs, tmp_path / "content"))
     if "from_pretrained" in page.read_text():
         write_small_resnet(folder)
-    space["__name__"] = "example"
+    space.update(__name__="example", __builtins__=builtins)
     with hosting(inputs) as host:
         for example in examples(page):
             printed, value = run(example, space, host.url)

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import multiprocessing
 import os
 import random
 import signal
@@ -19,6 +20,7 @@ from streamkit.util import interrupts
 from tests.data import class_images, write_zip
 from tests.forks import in_a_child, until_nothing_is_left
 from tests.hosting import hosting
+from tests.waiting import until
 
 POINTS = int(os.environ.get("STREAMKIT_INTERRUPTS", 25))
 TURNED = T.Compose([T.RandomRotation(30), T.ToTensor()])
@@ -151,14 +153,23 @@ def test_while_a_host_stalls(name, host, tmp_path):
         "sample": lambda: data[5],
         "downloading": lambda: sk.download(url, tmp_path / "copy.zip"),
     }.get(name, lambda: list(sk.Loader(data, 2, num_workers=2)))
-    host.delay = 100
+    host.delay, is_stalling = 100, multiprocessing.Event()
+
+    def tell_the_child():
+        until(lambda: host.active)
+        is_stalling.set()
+
+    def press():
+        is_stalling.wait()
+        os.kill(os.getpid(), signal.SIGINT)
 
     def press_meanwhile():
-        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Thread(target=press).start()
         with pytest.raises(KeyboardInterrupt):
             work()
         until_nothing_is_left()
 
+    threading.Thread(target=tell_the_child).start()
     in_a_child(press_meanwhile, 30)
     assert host.active
 

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import gc
+import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,9 +94,36 @@ def _saved_by(node: Node) -> list[object]:
     saved: list[object] = []
     for name in _raw_attributes(node.__class__):
         with contextlib.suppress(RuntimeError):  # backward has freed them
-            found = getattr(node, name)
-            saved += found if type(found) is tuple else [found]
-    return [getattr(one, "data", None) for one in saved] + [*getattr(node, "__dict__", {}).values()]
+            raw = _as_list(getattr(node, name))
+            if all(hasattr(one, "data") for one in raw):
+                saved += [one.data for one in raw]
+            else:
+                saved += _as_list(_unpacked_unless_hooked(node, name.removeprefix("_raw")))
+    return [*saved, *getattr(node, "__dict__", {}).values()]
+
+
+def _as_list(found: Any) -> list[Any]:
+    return list(found) if type(found) is tuple else [found]
+
+
+def _unpacked_unless_hooked(node: Node, name: str) -> object:
+    """For an older torch, which shows no raw tensor. A hook is stopped before its first line."""
+
+    def refuse_calls(frame: FrameType, event: str, argument: object) -> None:
+        if event == "call":
+            raise RuntimeError("A saved tensor has a hook.")
+
+    if sys.getprofile() is not None:  # someone's profiler, which could not be put back
+        return None
+    was_collecting = gc.isenabled()
+    gc.disable()  # or a finalizer could be refused too
+    sys.setprofile(refuse_calls)
+    try:
+        return getattr(node, name)
+    finally:
+        sys.setprofile(None)
+        if was_collecting:
+            gc.enable()
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,7 +7,11 @@ PYTHON_colab ?= python3.13
 PYTHON_oldest ?= python3.10
 SITE = 'import sysconfig; print(sysconfig.get_path("purelib"))'
 PYTEST = pytest -q -rfEs -n 2 --dist loadfile
-QUICK = tables
+# Some of every layer, with no browser, kernel or training framework.
+QUICK = boxes cache/test_disk.py cli datasets decode display downloads/test_resume.py \
+	loading/test_loader.py memory/test_guard.py net/test_hosts.py pipeline/test_edits.py \
+	pipeline/test_skipping.py records sampling/test_orders.py sources/tar sources/zip tables \
+	transforms/test_tail.py transforms/kernels/test_colour.py test_api.py test_formats.py
 
 .PHONY: demo test test-quick test-slow lint test-colab test-oldest manual bench speed
 

@@ -50,7 +50,7 @@ def _plain(output):
     if output.output_type == "stream":
         output.text = re.sub(r"(?m)^\S+\.py:\d+: ", "", output.text)  # the place of a warning
         return output
-    if WIDGET in output.data:
+    if WIDGET in output.data or "text/plain" not in output.data:  # or a widget's stand-in
         return None
     kind = "image/png" if "image/png" in output.data else "text/plain"
     output.data, output.metadata = {kind: output.data[kind]}, {}

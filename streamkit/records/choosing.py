@@ -140,8 +140,8 @@ def field_records(
         )
     if label_of is not None:
         matched.label(label_of, labelling.classes)
-    records = JoinedRecords(files.location, fields, matched, exif, same_size)
-    return _checked(records, found.split or found.fetched_for, labelling)
+    joined = JoinedRecords(files.location, fields, matched, exif, same_size)
+    return _checked(joined, found.split or found.fetched_for, labelling)
 
 
 def may_hold_rows(files: FileSet, extensions: tuple[str, ...] = ROW_FILES) -> bool:

@@ -3,6 +3,7 @@
 Each function gives what the model saw. As a script under torchrun, each rank writes that down.
 """
 
+import importlib.metadata
 import json
 import os
 import sys
@@ -14,6 +15,8 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 import streamkit as sk
 
 NUMBERS = list(range(21))
+# Earlier ones cannot load their own optimiser there, whatever the loader.
+TRAINER_RESUMES_ON_CPU_RANKS = not importlib.metadata.version("transformers").startswith("4.")
 LOADERS = {"torch": DataLoader, "ours": sk.Loader}
 
 
@@ -149,7 +152,9 @@ def on_two_ranks(folder):
         seen[f"accelerate split {name}"] = accelerate_run(plain(kind), split_batches=True)
     for name, kind in LOADERS.items():
         seen[f"trainer {name}"] = trainer_run(kind, folder / f"trainer {name}")
-    seen["trainer resumed"] = trainer_run(sk.Loader, folder, folder / "trainer ours/checkpoint-9")
+    if TRAINER_RESUMES_ON_CPU_RANKS:
+        checkpoint = folder / "trainer ours/checkpoint-9"
+        seen["trainer resumed"] = trainer_run(sk.Loader, folder, checkpoint)
     (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(seen))
     torch.distributed.destroy_process_group()
 

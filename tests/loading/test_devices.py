@@ -1,6 +1,7 @@
 import contextlib
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -137,12 +138,13 @@ def test_doubles_become_floats_for_mps(monkeypatch):
 def test_batches_are_made_on_the_cpu_whatever_the_default_device(small_zip, steps, workers):
     data = sk.ImageDataset(small_zip, T.Compose(steps), lambda label: label / 2)
     expected = list(sk.Loader(data, 8, seed=0, num_workers=0))
-    torch.set_default_device("meta")
-    try:
-        batches = list(sk.Loader(data, 8, seed=0, num_workers=workers))
-    finally:
-        torch.set_default_device(None)
-    torch.testing.assert_close(batches, expected)
+
+    def load():
+        torch.set_default_device("meta")
+        return list(sk.Loader(data, 8, seed=0, num_workers=workers))
+
+    with ThreadPoolExecutor(1) as thread:  # the default is a thread's own, and so ends with it
+        torch.testing.assert_close(thread.submit(load).result(), expected)
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import streamkit as sk
 from tests.loading.frameworks import (
     NUMBERS,
+    TRAINER_RESUMES_ON_CPU_RANKS,
     accelerate_run,
     lightning_run,
     plain,
@@ -142,7 +143,8 @@ def test_all_three_on_two_ranks(tmp_path):
         ours, theirs = seen["trainer ours"], seen["trainer torch"]
         assert ours["evaluated"] == theirs["evaluated"] == NUMBERS
         assert list(map(len, ours["trained"])) == list(map(len, theirs["trained"]))
-        assert seen["trainer resumed"]["trained"] == ours["trained"][9:]
+        if TRAINER_RESUMES_ON_CPU_RANKS:
+            assert seen["trainer resumed"]["trained"] == ours["trained"][9:]
     first_epoch = [
         n for seen in ranks for batch in seen["trainer ours"]["trained"][:4] for n in batch
     ]

@@ -67,7 +67,7 @@ def test_it_gives_what_datasets_does(tmp_path, saved):
         encoded(picture(1).convert("L")),
         encoded(picture(2)),
     ]
-    tags = datasets.List(datasets.ClassLabel(names=["x", "y"]))
+    tags = datasets.Sequence(datasets.ClassLabel(names=["x", "y"]))
     features = {"photo": datasets.Image(), "kind": datasets.ClassLabel(names=NAMES), "tags": tags}
     cells = {"photo": [{"bytes": f} for f in files], "kind": [2, -1, 0], "tags": [[1], [], [0, 1]]}
     theirs = datasets.Dataset.from_dict(cells, datasets.Features(features))

@@ -110,10 +110,9 @@ def test_no_code_of_the_users_runs(space):
     space.update(tensor=torch.ones(4 * MB).as_subclass(Watched), hooked=hooked, again=again)
     ran.clear()
     found = held()
-    expected = {"plain.data", "slotted", 'mapping["key"]', "listing", "array", "tensor"}
-    if hasattr(hooked.grad_fn._raw_saved_result, "data"):  # an older torch hides it
-        expected.add("hooked")
-    assert ran == [] and found.keys() == expected
+    assert ran == [] and found.keys() == {
+        *("plain.data", "slotted", 'mapping["key"]', "listing", "array", "tensor", "hooked")
+    }
 
 
 def test_a_scan_keeps_nothing_alive(space):

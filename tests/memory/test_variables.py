@@ -34,10 +34,7 @@ def test_sizes_are_within_a_quarter_of_what_deleting_gives_back():
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     ratios = {name: round(size / freed, 2) for name, (size, freed, _) in found.items()}
-    assert len(ratios) == 16
-    if torch.__version__ < "2.7":  # a limit that the manual states
-        assert ratios.pop("losses") > 0.3
-    assert all(0.75 <= one <= 1.25 for one in ratios.values()), ratios
+    assert len(ratios) == 16 and all(0.75 <= one <= 1.25 for one in ratios.values()), ratios
     advised = {name for name, (*_, advice) in found.items() if "loss.item()" in advice}
     assert advised == {"validation", "running_sum", "losses"}
     assert ".tolist()" in found["numbers"][2] and "plt.close" in found["open matplotlib figures"][2]

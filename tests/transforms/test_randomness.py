@@ -149,3 +149,11 @@ def test_uncached_random_code_draws_afresh_and_apart_from_the_transform():
     data = sk.CachedDataset(inner, lambda first: torch.stack([first, torch.rand(())]), cache=False)
     loader = sk.Loader(data, 2, num_workers=2)
     assert len(torch.cat([*loader, *loader]).unique()) == 32
+
+
+def test_a_function_inside_some_albumentations_pipeline_stops_no_loader():
+    A = pytest.importorskip("albumentations")
+    elsewhere = A.OneOf([A.HorizontalFlip()])
+    elsewhere.transforms.append(lambda **data: data)
+    (batch,) = sk.Loader(Made(4, lambda index: index), 4, num_workers=0)
+    assert batch.tolist() == [0, 1, 2, 3]

@@ -116,4 +116,7 @@ def _server(python, classic, folder):
         yield url
     finally:
         server.terminate()
-        server.wait(30)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a busy kernel can hold it up
+            server.wait(10)
+        server.kill()
+        server.wait()

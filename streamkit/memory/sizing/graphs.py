@@ -16,8 +16,6 @@ from streamkit.memory.sizing.buffers import Buffer
 # A node of torch's, whose attributes depend on its operation.
 Node = Any
 
-# With its share of the heap that it keeps from going back to the system.
-_NODE_BYTES = 950
 _MOST_GRAPHS = 8
 _MOST_NODES = 25_000
 _LONGEST_SUM = 200_000
@@ -45,7 +43,7 @@ class GraphWalk:
         for root, weight in _a_few(terms):
             own: dict[tuple[bool, int], tuple[Buffer, float]] = {}
             for node in self._nodes(root):
-                nodes += weight * _NODE_BYTES
+                nodes += weight * _node_bytes()
                 for buffer, is_leaf in _buffers_of(node):
                     if is_leaf or (buffer.on_gpu, buffer.address) not in own:
                         own[buffer.on_gpu, buffer.address] = buffer, 1 if is_leaf else weight
@@ -60,6 +58,12 @@ class GraphWalk:
                 self._seen[id(node)] = node
                 pending += [following for following, _ in node.next_functions]
                 yield node
+
+
+@functools.cache
+def _node_bytes() -> int:
+    """With its share of the heap that it keeps from the system. Measured on 2.6, 2.11 and 2.14."""
+    return 2100 if sys.modules["torch"].__version__ < "2.12" else 950
 
 
 def _a_few(graphs: list[tuple[Node, float]]) -> list[tuple[Node, float]]:

@@ -50,14 +50,14 @@ class AlbumentationsAdapter(Adapter):
     def bind(self, owners: Sequence[object], streams: Streams) -> Iterable[Binding]:
         """All share one pair of generators, except that equal ``seed=`` keep giving equal draws."""
         ours: list[Transform] = [one for one in owners if is_from(_PACKAGE, one)]
-        ours = [one for one in ours if hasattr(one, "py_random")]  # old versions use the globals
+        ours = list(filter(_has_generators, ours))
         inner = {id(child) for one in ours for child in _children(one)}
         shared = _generators(streams, None) if ours else {}
         for root in ours:
             if id(root) not in inner and root not in _thread_copies:
                 seed = getattr(root, "seed", None)
                 generators = shared if seed is None else _generators(streams, seed)
-                for member in _members(root):
+                for member in filter(_has_generators, _members(root)):
                     yield from (Binding(member, *item) for item in generators.items())
 
 
@@ -205,11 +205,16 @@ def _generators(streams: Streams, seed: object) -> dict[str, random.Random | np.
     }
 
 
+def _has_generators(member: Transform) -> bool:
+    """Old versions use the global ones, and a pipeline may hold a plain function."""
+    return hasattr(member, "py_random")
+
+
 def _is_known(member: Transform) -> bool:
     kind = class_in(_PACKAGE, member)
     if _children(member) and kind not in _CONTAINERS:
         return False
-    return bool(kind) and kind not in _OPEN and hasattr(member, "py_random")
+    return bool(kind) and kind not in _OPEN and _has_generators(member)
 
 
 def _moves(member: Transform) -> bool:

@@ -16,6 +16,7 @@ from benchmarks.contenders import LIMITS, OURS, PEERS
 from benchmarks.workloads import WORKLOADS, crops, photographs
 
 ROOT = Path(__file__).parents[1]
+RESULT = "out.json"
 SIZE, EXACT, PLAIN, QUARTER, FAST = OURS
 # Those that are compared most closely run next to each other, since a machine's speed drifts.
 _MAIN = ["FFCV raw", SIZE, EXACT, "ImageFolder", PLAIN]
@@ -29,21 +30,29 @@ ENTRIES = {
 }
 
 
-def measure(name, workload, archive, tree=ROOT):
-    """One contender's figures, from a process and a folder of its own. None if it failed.
+def launch(name, workload, archive, work, tree=ROOT, **options):
+    """A process that leaves one contender's figures in the folder `work`.
 
     `tree` holds the streamkit to measure.
     """
     with open(archive, "rb") as file:
         while file.read(1 << 24):  # everyone starts with the zip in the page cache
             pass
+    command = [sys.executable, "-m", "benchmarks.measure", name, workload, archive, RESULT]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tree), str(ROOT)])}
+    return subprocess.Popen(
+        command, cwd=work, env=environment, stdout=subprocess.DEVNULL, **options
+    )
+
+
+def measure(name, workload, archive):
+    """One contender's figures. None if it failed."""
     with tempfile.TemporaryDirectory() as work:
-        command = [sys.executable, "-m", "benchmarks.measure", name, workload, archive, "out.json"]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tree), str(ROOT)])}
-        done = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True)
-        if (result := Path(work, "out.json")).exists():
+        process = launch(name, workload, archive, work, stderr=subprocess.PIPE, text=True)
+        _, errors = process.communicate()
+        if (result := Path(work, RESULT)).exists():
             return json.loads(result.read_text())
-    print(f"{name} failed on {workload}:\n{done.stderr[-1500:]}", file=sys.stderr)
+    print(f"{name} failed on {workload}:\n{errors[-1500:]}", file=sys.stderr)
 
 
 def is_far_behind(name, results):

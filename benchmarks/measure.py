@@ -32,6 +32,7 @@ def watch(peak):
 
 
 def epoch(batches, job, firsts):
+    """When it began and when it ended."""
     start, count = time.perf_counter(), 0
     for batch in batches:
         images = batch["image"] if isinstance(batch, dict) else batch[0]
@@ -40,7 +41,11 @@ def epoch(batches, job, firsts):
         count += len(images)
         firsts.append(time.perf_counter())
     assert not count or job.count <= count < job.count + BATCH, count
-    return time.perf_counter() - start
+    return start, time.perf_counter()
+
+
+def seconds(spans):
+    return sum(end - start for start, end in spans)
 
 
 def main(name, workload, archive, result):
@@ -51,18 +56,19 @@ def main(name, workload, archive, result):
     began = time.perf_counter()
     batches = start(archive)
     setup = time.perf_counter() - began
-    seconds = [epoch(batches, job, firsts) for _ in range(EPOCHS)]
+    spans = [epoch(batches, job, firsts) for _ in range(EPOCHS)]
     whole = time.perf_counter() - began
-    while sum(seconds[1:]) < 2:  # two short epochs are too few to time
-        seconds.append(epoch(batches, job, firsts))
+    while seconds(spans[1:]) < 2:  # two short epochs are too few to time
+        spans.append(epoch(batches, job, firsts))
     figures = {
         "set-up": setup,
         "first batch": firsts[0] - began if firsts else 0,
-        "first epoch": job.count / seconds[0],
-        "later epochs": job.count * len(seconds[1:]) / sum(seconds[1:]),
+        "first epoch": job.count / seconds(spans[:1]),
+        "later epochs": job.count * len(spans[1:]) / seconds(spans[1:]),
         "whole job": whole,
         "RAM": max(peak[0], used_ram()) - before,
         "disk": sum(path.stat().st_blocks * 512 for path in Path().rglob("*")),
+        "spans": spans,
     }
     Path(result).write_text(json.dumps(figures))
 

@@ -1,19 +1,26 @@
 """This checkout beside an earlier commit, in turns, on the workloads of `compare`.
 
-Usage: python -m benchmarks.releases COMMIT PHOTOS
+Usage: python -m benchmarks.releases COMMIT PHOTOS. It prints the speed of this over that.
 """
 
 import argparse
+import contextlib
+import json
+import os
+import signal
 import statistics
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
-from benchmarks.compare import ROOT, measure
+import numpy as np
+
+from benchmarks.compare import RESULT, ROOT, launch
 from benchmarks.contenders import OURS
 from benchmarks.workloads import WORKLOADS, crops, photographs
 
-MEASURES = ("first epoch", "later epochs")
+TURN = 0.1  # seconds
 
 
 def main():
@@ -33,18 +40,61 @@ def main():
             job = WORKLOADS[workload]
             archive = crops(photos, job.count, job.shape, earlier / job.archive, job.tiles)
             for name in args.contenders:
-                ratios = [
-                    one_round(name, workload, archive, earlier, n) for n in range(args.rounds)
-                ]
-                shown = [f"{key} {spread([one[key] for one in ratios])}" for key in MEASURES]
-                print(f"{workload}, {name}: {'; '.join(shown)}", flush=True)
+                orders = [[ROOT, earlier][:: -1 if n % 2 else 1] for n in range(args.rounds)]
+                rounds = [one_round(name, workload, archive, trees) for trees in orders]
+                gains = np.transpose([one[earlier] / one[ROOT] for one in rounds])
+                first, later = map(spread, gains)
+                print(f"{workload}, {name}: first epoch {first}; later {later}", flush=True)
 
 
-def one_round(name, workload, archive, earlier, turn):
-    """How many times as fast this checkout is. Who goes first alternates."""
-    trees = [ROOT, earlier][:: -1 if turn % 2 else 1]
-    found = {tree: measure(name, workload, archive, tree) for tree in trees}
-    return {key: found[ROOT][key] / found[earlier][key] for key in MEASURES}
+class Runner:
+    """A measurement that runs only in its turns, and is timed by those alone."""
+
+    def __init__(self, name, workload, archive, work, tree):
+        self._result = Path(work, RESULT)
+        self._process = launch(name, workload, archive, work, tree, start_new_session=True)
+        self._turns = []
+        self._signal(signal.SIGSTOP)
+
+    @property
+    def is_done(self):
+        return self._process.returncode is not None
+
+    def take_a_turn(self):
+        start = time.perf_counter()
+        self._signal(signal.SIGCONT)
+        time.sleep(TURN)
+        self._signal(signal.SIGSTOP)
+        self._turns.append((start, time.perf_counter()))
+
+    def end(self):
+        self._signal(signal.SIGKILL)
+
+    def seconds(self):
+        """For the first epoch, and for a later one."""
+        first, *later = map(self._running_within, json.loads(self._result.read_text())["spans"])
+        return np.array([first, statistics.mean(later)])
+
+    def _running_within(self, span):
+        return np.diff(np.clip(self._turns, *span)).sum()
+
+    def _signal(self, number):
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, number)
+
+
+def one_round(name, workload, archive, trees):
+    """Each tree's seconds. They take short turns, so that a drift in speed meets both alike."""
+    with contextlib.ExitStack() as stack:
+        runners = {}
+        for tree in trees:
+            work = stack.enter_context(tempfile.TemporaryDirectory())
+            runners[tree] = Runner(name, workload, archive, work, tree)
+            stack.callback(runners[tree].end)
+        while unfinished := [runner for runner in runners.values() if not runner.is_done]:
+            for runner in unfinished:
+                runner.take_a_turn()
+        return {tree: runner.seconds() for tree, runner in runners.items()}
 
 
 def spread(values):

@@ -178,13 +178,16 @@ def restored(value: object) -> object:
 
 def to_planes(image: Image.Image) -> np.ndarray:
     """An RGB or grey image as a channels-first array."""
-    planes = np.empty((len(image.mode), image.height, image.width), np.uint8)
+    (width, height), channels = image.size, len(image.mode)
     if _is_large(image):
+        planes = np.empty((channels, height, width), np.uint8)
         _copy_in_strips(image, planes.transpose(1, 2, 0))
         return planes
-    for band, plane in zip(image.mode, planes, strict=True):
-        plane.reshape(-1)[:] = np.frombuffer(image.tobytes("raw", band), np.uint8)
-    return planes
+    # In this mode, each row comes as its red, then its green, then its blue.
+    data = image.tobytes("raw", "RGB;L" if channels == 3 else "L")
+    rows = np.ndarray((height, channels, width), np.uint8, data)
+    # NumPy would let go of the GIL to copy, and winning it back takes longer than the copy.
+    return np.ndarray((channels, height, width), np.uint8, bytearray(rows.swapaxes(0, 1).data))
 
 
 def mirror(planes: np.ndarray) -> np.ndarray:
@@ -218,7 +221,8 @@ def _unpacked(image: Image.Image) -> np.ndarray:
 
 
 def _is_large(image: Image.Image) -> bool:
-    return image.mode in ("L", "RGB") and image.height > 1 and math.prod(image.size) > 8 * _STRIP
+    width, height = image.size
+    return width * height > 8 * _STRIP and height > 1 and image.mode in ("L", "RGB")
 
 
 def _copy_in_strips(image: Image.Image, target: np.ndarray) -> None:

@@ -244,12 +244,12 @@ class Plan:
 
 
 def run(steps: Sequence[Step], sample: Sample, draws: Draws) -> None:
-    for step in steps:
-        with stopping.stoppable():
+    with stopping.stoppable():
+        for step in steps:
             step(sample, draws)
-        stopwatch.lap(step.name)
-        if not step.known:
-            sample.forget_layout()
+            stopwatch.lap(step.name)
+            if not step.known:
+                sample.forget_layout()
 
 
 def _what_they_take(steps: Sequence[Step]) -> str:

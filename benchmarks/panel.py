@@ -20,9 +20,9 @@ loader = sk.Loader(data, 64, shuffle=True)
 list(loader)
 spent, refresh = [], Panel.refresh
 
-def timed(self):
+def timed(*arguments):
     start = time.perf_counter()
-    refresh(self)
+    refresh(*arguments)
     spent.append(time.perf_counter() - start)
 
 def rate():

@@ -9,11 +9,11 @@ from typing import Protocol
 import psutil
 
 from streamkit.memory import registry
-from streamkit.memory.ledger import ledger
+from streamkit.memory.ledger import CACHE, ledger
 
 # Saved at a time: about 20 ms of work, little of it under the GIL.
 _SLICE = 16 << 20
-# It is idle when no sample has been asked for in this long, or when this many cores are spare.
+# It is idle when no cache has been used in this long, or when this many cores are spare.
 _QUIET_SECONDS = 0.3
 _SPARE_CORES = 0.5
 _INTERVAL = 0.1
@@ -33,8 +33,8 @@ class IdleSaver:
 
     def __init__(self, caches: Callable[[], Sequence[Saveable]]) -> None:
         self._caches = caches
-        self._clock = -1
-        self._last_asked = self._looked = time.monotonic()
+        self._activity = (-1, -1)
+        self._last_active = self._looked = time.monotonic()
         self._idle_seconds = psutil.cpu_times().idle
         self._thread: threading.Thread | None = None
         atexit.register(self._at_exit)
@@ -51,13 +51,13 @@ class IdleSaver:
                 self._save_if_idle()
 
     def _save_if_idle(self) -> None:
-        now, clock, idle_seconds = time.monotonic(), ledger().clock, psutil.cpu_times().idle
+        now, activity, idle_seconds = time.monotonic(), _activity(), psutil.cpu_times().idle
         spare_cores = (idle_seconds - self._idle_seconds) / max(now - self._looked, 0.01)
-        if clock != self._clock:
-            self._last_asked = now
-        self._clock, self._looked, self._idle_seconds = clock, now, idle_seconds
-        if now - self._last_asked > _QUIET_SECONDS:
-            self._save(_MOST_SECONDS_AT_A_TIME, until=lambda: ledger().clock != clock)
+        if activity != self._activity:
+            self._last_active = now
+        self._activity, self._looked, self._idle_seconds = activity, now, idle_seconds
+        if now - self._last_active > _QUIET_SECONDS:
+            self._save(_MOST_SECONDS_AT_A_TIME, until=lambda: _activity() != activity)
         elif spare_cores >= _SPARE_CORES and not _training_waits():
             self._save(0)
 
@@ -72,6 +72,11 @@ class IdleSaver:
             while cache.wants_saving() and cache.save(_SLICE):
                 if time.monotonic() > deadline or until():
                     return
+
+
+def _activity() -> tuple[int, int]:
+    """Changes when samples are asked for, and while a slow batch is still filling a cache."""
+    return ledger().clock, ledger().total(CACHE)
 
 
 def _training_waits() -> bool:

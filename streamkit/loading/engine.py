@@ -19,6 +19,7 @@ from streamkit.loading.quick import QuickBatches
 from streamkit.loading.workers import Worker
 from streamkit.memory.making import current_tab
 from streamkit.memory.sizing.walk import ram_held_by
+from streamkit.memory.system import reuse_heap
 from streamkit.pipeline.batching import NotCached, PixelBatch
 from streamkit.pipeline.pipeline import Weight
 from streamkit.pipeline.weighing import size_of
@@ -84,6 +85,7 @@ class Engine:
             if self._allowance.observe(ready.size, ready.scratch, ready.decode):
                 each = ready.size // ready.samples, ready.scratch // ready.samples
                 self._maker.pipeline.weight = Weight(*each)
+                reuse_heap(ready.scratch)
             if crew.prefetcher:
                 crew.prefetcher.submit(self._allowance.depth())
             return ready

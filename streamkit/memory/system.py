@@ -9,6 +9,7 @@ import sys
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 
 from streamkit.util import files
@@ -67,6 +68,15 @@ def process_bytes(cache: int) -> int:
     # PSS costs about 22 ms per GiB to read, so it is read only when there is someone to share with.
     anonymous = sum(map(_private, [me, *children])) if children else own["RssAnon:"] * 1024
     return anonymous + own["RssFile:"] * 1024 + max(own["RssShmem:"] * 1024, cache)
+
+
+def reuse_heap(size: int) -> None:
+    """Have the heap keep `size` freed bytes for the next batch, which would fault them in again.
+
+    glibc keeps twice the largest block that has been freed, up to a block of 32 MiB. This block's
+    pages are never touched.
+    """
+    np.empty(size, np.uint8)
 
 
 def trim_heap() -> None:

@@ -156,7 +156,8 @@ def on_two_ranks(folder):
         checkpoint = folder / "trainer ours/checkpoint-9"
         seen["trainer resumed"] = trainer_run(sk.Loader, folder, checkpoint)
     (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(seen))
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # old torch can deadlock on the GIL as it destroys the process group
 
 
 if __name__ == "__main__":

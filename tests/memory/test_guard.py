@@ -1,13 +1,13 @@
 import mmap
-import time
 
 import numpy as np
 import pytest
 
 import streamkit as sk
-from streamkit.memory import pressure
+from streamkit.memory import pressure, system
 from tests.forks import in_a_child
 from tests.kernels import run_script
+from tests.waiting import until
 
 
 def test_caches_give_way_before_the_guard_raises():
@@ -49,10 +49,11 @@ def test_it_works_in_a_child_and_after_an_error():
             look()
 
         pressure.look = failing_at_first
+        system.trim_heap()  # or what earlier tests freed would make up for the growth
         with sk.guard(sk.usage().process + (50 << 20)), pytest.raises(sk.MemoryBudgetError):
             for _ in range(100):
                 kept.append(mmap.mmap(-1, 4 << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
-                time.sleep(0.02)
+            until(lambda: False)  # the guard's error ends the wait
         return faults
 
     with sk.guard():

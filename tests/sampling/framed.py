@@ -55,4 +55,5 @@ for name, loader in loaders():
             epoch.append(list(batch["key"]))
     seen[f"accelerate {name}"] = {"len": len(loader), "epochs": epochs}
 (folder / f"{rank}.json").write_text(json.dumps(seen))
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+os._exit(0)  # old torch can deadlock on the GIL as it destroys the process group

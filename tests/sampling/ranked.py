@@ -1,6 +1,7 @@
 """What each rank runs under torchrun. It writes what it saw to a JSON file."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -69,4 +70,5 @@ except ValueError as error:
     seen["mismatch"] = str(error)
 seen |= {"budget": sk.usage().budget, "builds": len(builds)}
 (folder / f"{rank}.json").write_text(json.dumps(seen))
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # old torch can deadlock on the GIL as it destroys the process group

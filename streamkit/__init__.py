@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from streamkit.downloads.download import download
     from streamkit.loading.collate import pad_collate
     from streamkit.loading.loader import Loader
-    from streamkit.loading.sampler import Sampler
+    from streamkit.loading.samplers import Sampler
     from streamkit.memory.configure import configure
     from streamkit.memory.guard import guard
     from streamkit.memory.hook import EmptyCacheHook
@@ -85,7 +85,7 @@ _MODULES = {
     "Fold": "datasets.folds",
     "ImageDataset": "datasets.image",
     "Loader": "loading.loader",
-    "Sampler": "loading.sampler",
+    "Sampler": "loading.samplers",
     "Source": "sources.source",
     "StreamDataset": "datasets.stream",
     "cached": "datasets.function",

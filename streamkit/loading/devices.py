@@ -4,10 +4,12 @@ For CUDA, a loader thread sends each batch from pinned memory on a side stream a
 made, so it crosses while earlier steps run. Images cross as 8 bits, and get their tail there.
 """
 
+import collections
 import contextlib
 import copy
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +19,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from streamkit.datasets.pipeline.batching import PixelBatch
-from streamkit.memory.budget.pinned import pinned_blocks
+from streamkit.memory.budget import gpu, registry
+from streamkit.memory.budget.ledger import PREFETCH, ledger
 from streamkit.transforms.tail import Patch, copy_into
 
 
@@ -139,6 +142,58 @@ class Pinner(DeviceMover):
     def deliver(self, sent: object) -> object:
         with torch.cuda.device(self.device):
             return map_tensors(sent, _pinned_by_itself, method="pin_memory")
+
+
+class PinnedBlocks:
+    """The `Holder` of the blocks that loaders have had torch pin.
+
+    Torch rounds each block up to a power of two, and keeps it for reuse after its tensor has gone.
+    So of each size it holds as many blocks as were ever in use at once.
+    """
+
+    kind = PREFETCH
+    last_used = 0
+
+    def __init__(self) -> None:
+        self._row = ledger().claim(PREFETCH)
+        # By the size of a block. Appending and popping are safe in any thread, and in a finalizer.
+        self._in_use: dict[int, list[None]] = collections.defaultdict(list)
+        self._kept: dict[int, int] = {}
+        registry.holders.add(self)
+
+    @property
+    def held(self) -> int:
+        return sum(size * count for size, count in list(self._kept.items()))
+
+    def count(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Note a tensor that has just been pinned, and give it back."""
+        size = 1 << max(0, tensor.nbytes - 1).bit_length()
+        blocks = self._in_use[size]
+        blocks.append(None)
+        weakref.finalize(tensor.untyped_storage(), blocks.pop).atexit = False
+        self._kept[size] = max(self._kept.get(size, 0), len(blocks))
+        self._publish()
+        return tensor
+
+    def shrink(self, size: int) -> None:
+        """A pass under way would only pin them again, which is slow."""
+        if not any(registry.running):
+            self.release()
+
+    def release(self) -> None:
+        if self._kept and gpu.empty_pinned_cache():
+            self._kept = {size: len(blocks) for size, blocks in list(self._in_use.items())}
+            self._publish()
+
+    def _publish(self) -> None:
+        if ledger().is_ours:
+            ledger().held[self._row] = self.held
+
+
+@functools.cache
+def pinned_blocks() -> PinnedBlocks:
+    """One for the process, as torch's allocator is."""
+    return PinnedBlocks()
 
 
 def mover_for(device: torch.device | None, pin: bool) -> DeviceMover | None:

@@ -24,7 +24,7 @@ from streamkit.loading.order.requests import BatchRequest, PassRequests
 from streamkit.loading.prefetch import LoadOptions, Prefetcher, ReadyBatch, RequestAt, Workers
 from streamkit.memory.budget.making import current_account
 from streamkit.memory.budget.system import reuse_heap
-from streamkit.memory.leaks.sizing.walk import ram_held_by
+from streamkit.memory.leaks.walk import ram_held_by
 from streamkit.util import stopwatch
 from streamkit.util.concurrency import stopping
 from streamkit.util.concurrency.interrupts import shielded

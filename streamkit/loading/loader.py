@@ -12,15 +12,12 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_
 from streamkit.datasets.base import as_ours, look_for_changes, pipeline_of
 from streamkit.datasets.cards import printed
 from streamkit.datasets.pipeline.pipeline import Pipeline
-from streamkit.loading import advice
+from streamkit.loading import accelerate, advice
 from streamkit.loading.advice import PassTimes
 from streamkit.loading.batches import PipelineMaker
 from streamkit.loading.collate import Collate, Unbatched, stack, stack_with_gaps
 from streamkit.loading.devices import mover_for, usable
 from streamkit.loading.engine import IndexedEngine, StreamEngine
-from streamkit.loading.frameworks import accelerate
-from streamkit.loading.frameworks.lightning import rebuildable
-from streamkit.loading.frameworks.samplers import ShownSamplers
 from streamkit.loading.makers import DirectMaker, Maker, StreamMaker
 from streamkit.loading.order.orders import GivenLengths, Order
 from streamkit.loading.order.requests import PassRequests, Reseeding
@@ -28,6 +25,7 @@ from streamkit.loading.order.schedule import Schedule, integer
 from streamkit.loading.order.state import CannotResume, State
 from streamkit.loading.passes import Batches, Passes, PassIterator
 from streamkit.loading.prefetch import LoadOptions
+from streamkit.loading.samplers import ShownSamplers, rebuildable
 from streamkit.loading.worker import WorkerInit, context_for
 from streamkit.records.foreign import MapDataset, require_map_style
 from streamkit.util.text import examples

@@ -4,7 +4,7 @@ import gc
 import sys
 from dataclasses import dataclass
 
-from streamkit.memory.budget import gpu, mapped, registry, system
+from streamkit.memory.budget import gpu, registry, shared, system
 from streamkit.memory.budget.ledger import PREFETCH
 from streamkit.memory.leaks import ipython
 from streamkit.memory.leaks.roots import clear_large_outputs
@@ -135,7 +135,7 @@ def in_no_variable(size: Size) -> str:
 
 
 def bytes_outside_caches() -> int:
-    return process_bytes() - mapped.bytes_in_slabs()
+    return process_bytes() - shared.bytes_in_slabs()
 
 
 def drop_caches() -> None:
@@ -145,4 +145,4 @@ def drop_caches() -> None:
 
 def process_bytes() -> int:
     """RAM of this process, its workers and its caches, by the system's count."""
-    return system.process_bytes(mapped.bytes_in_slabs())
+    return system.process_bytes(shared.bytes_in_slabs())

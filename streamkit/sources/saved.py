@@ -1,25 +1,40 @@
-"""Keeping indexes in the scratch folder, as zips of arrays, so that each is built once."""
+"""What is made once from a source and saved in the scratch folder.
+
+Indexes are saved as zips of arrays, and what cannot be read out of order where it lies as a copy.
+"""
 
 import contextlib
 import json
+import os
+import shutil
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import cast
+from typing import BinaryIO, cast
 
 import numpy as np
 
 from streamkit import settings
+from streamkit.errors import StorageError
+from streamkit.memory.budget import making, pressure, system
+from streamkit.memory.budget.ledger import ledger
+from streamkit.memory.cache import disk
+from streamkit.sources import limits
 from streamkit.sources.index import Index
-from streamkit.sources.storage import digest
-from streamkit.util import files
+from streamkit.sources.storage import LocalFile, Slice, Storage, digest, read_exactly
+from streamkit.util import files, progress
 from streamkit.util.concurrency import interrupts
 from streamkit.util.names import Names
+from streamkit.util.text import format_size
 
 # Raise this whenever the same archive would give a different index.
 VERSION = 4
 
 Arrays = dict[str, np.ndarray]
+
+PIECE = 1 << 20
+_RESERVE = 32 << 20  # left free, so that the notebook can still be saved
+_ADVICE = "Free some space, or choose another scratch folder with sk.configure(home=...)."
 
 
 def load_or_build(address: str, identity: str, build: Callable[[], Index]) -> Index:
@@ -87,3 +102,135 @@ def _load(path: Path, identity: str) -> Arrays | None:
         if saved_for == identity:
             return {name: np.ndarray(shape, kind, kept.read(name)) for name, shape, kind in layouts}
     return None
+
+
+def spooled(member: Storage, pieces: Iterator[bytes]) -> LocalFile:
+    """A compressed `member` as a file, written from `pieces` unless it has been before."""
+
+    def write(out: BinaryIO) -> None:
+        with progress.bar(f"Unpacking {member.location}", member.size) as bar:
+            require_room(member.location, out, member.size)
+            for piece in pieces:
+                bar.update(out.write(piece))
+
+    limits.check_size(member.location, member.size)
+    return once(member, "member", write)
+
+
+def is_on_local_disk(storage: Storage) -> bool:
+    """Whether the file is safe to map: on a network mount, a page that fails kills the process."""
+    return isinstance(storage, LocalFile) and not files.is_network(storage.address)
+
+
+def on_local_disk(storage: Storage) -> Storage:
+    """A file that a library may map: `storage` if it is on a local disk, and otherwise a copy."""
+    if is_on_local_disk(storage):
+        return storage
+    starts = range(0, storage.size, PIECE)
+    pieces = (read_exactly(storage, at, min(PIECE, storage.size - at)) for at in starts)
+    copied = Slice(
+        storage, 0, storage.size, storage.location, f"{storage.address} copy", storage.identity()
+    )
+    return spooled(copied, pieces)
+
+
+def once(storage: Storage, suffix: str, write: Callable[[BinaryIO], None]) -> LocalFile:
+    """The copy that `write` makes of `storage`. It replaces those of earlier versions."""
+    stem = digest(storage.address)
+    version = f"{stem}.{storage.identity()}"
+    with (
+        _unpacking(storage.location, settings.scratch("unpacked")) as folder,
+        turn(folder / stem),
+    ):
+        # The size is in the name, which shows up a copy that was cut short afterwards.
+        for old in folder.glob(f"{stem}.*.{suffix}"):
+            if old.name == f"{version}.{old.stat().st_size}.{suffix}":
+                return LocalFile(str(old), storage.location)
+            with contextlib.suppress(OSError):
+                old.unlink()
+        with files.atomic_write(new := folder / f"{version}.{suffix}") as out:
+            write(out)
+            path = folder / f"{version}.{out.tell()}.{suffix}"
+        return LocalFile(str(new.replace(path)), storage.location)
+
+
+class InflatedParts:
+    """Numbered parts of one column or array, `what`, of a file. All processes share them.
+
+    Args:
+        write: Writes one part to a file.
+        weigh: The bytes of one part.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        what: str,
+        write: Callable[[int, BinaryIO], None],
+        weigh: Callable[[int], int],
+    ) -> None:
+        self._location = storage.location
+        self._stem = digest(storage.address)
+        self._version = storage.identity()
+        self._what = digest(what)
+        self._write, self._weigh = write, weigh
+        self._root = settings.scratch("unpacked")
+
+    def read(self, part: int, offset: int, count: int) -> bytearray:
+        with _unpacking(self._location, self._root) as root:
+            path = f"{root}/{self._stem}.{self._version}.parts/{self._what}-{part}"
+            if not os.path.exists(path):
+                self._inflate(part, root, Path(path))
+            with open(path, "rb", buffering=0) as file:
+                data = bytearray(count)
+                if files.read_into(file.fileno(), memoryview(data), offset) == count:
+                    return data
+            os.unlink(path)
+            raise OSError("its copy there was cut short, and will be made again")
+
+    def _inflate(self, part: int, root: Path, path: Path) -> None:
+        size = self._weigh(part)
+        making.expect(2 * size, self._location)  # as it is stored, and inflated
+        # One lock for all files, so that only one part is in RAM at a time.
+        with turn(root / "parts"):
+            if path.exists():
+                return
+            pressure.take_from_caches(size - max(0, ledger().room()))
+            if not path.parent.is_dir():
+                for earlier in root.glob(f"{self._stem}.*.parts"):
+                    shutil.rmtree(earlier, ignore_errors=True)
+                path.parent.mkdir()
+            with files.atomic_write(new := root / "parts.new") as out:
+                require_room(self._location, out, size)
+                self._write(part, out)
+            new.replace(path)
+            system.trim_heap()
+
+
+@contextlib.contextmanager
+def _unpacking(location: str, folder: Path | None) -> Iterator[Path]:
+    """Gives the scratch folder for copies, and explains its absence or a fault in using it."""
+    if folder is None:
+        raise StorageError(
+            f"{location} is compressed and has to be unpacked, but {settings.home()} cannot "
+            "be written. Choose another scratch folder with sk.configure(home=...)."
+        )
+    try:
+        yield folder
+    except OSError as error:
+        raise StorageError(
+            f"Could not unpack {location} into {folder}: {error.strerror or error}. {_ADVICE}"
+        ) from error
+
+
+def require_room(location: str, out: BinaryIO, more: int) -> None:
+    """Make sure that `more` bytes fit beside `out`, at the disk cache's expense, or say why not."""
+    folder, needed = Path(out.name).parent, more + _RESERVE
+    if (short := needed - shutil.disk_usage(folder).free) <= 0:
+        return
+    disk.give_way(folder, short)
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise StorageError(
+            f"Unpacking {location} needs at least {format_size(out.tell() + needed)} in "
+            f"{folder}, which has {format_size(out.tell() + free)} free. {_ADVICE}"
+        )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO, NoReturn
 import numpy as np
 
 from streamkit.errors import SourceError
-from streamkit.sources import limits, unpack
+from streamkit.sources import limits, saved
 from streamkit.sources.fileset import ArchiveReader, join
 from streamkit.sources.index import Index, IndexBuilder, left_out
 from streamkit.sources.storage import (
@@ -177,7 +177,7 @@ def compression(head: bytes) -> str | None:
 
 def unpacked(storage: Storage, module: str) -> LocalFile:
     """The plain tar inside `storage`, written now unless it has been before."""
-    return unpack.once(storage, "tar", lambda out: _write_tar(storage, module, out))
+    return saved.once(storage, "tar", lambda out: _write_tar(storage, module, out))
 
 
 class _Unpacking(Slice):
@@ -202,7 +202,7 @@ class _Unpacking(Slice):
     def more(self) -> bytes:
         piece, used = next(self._pieces, (b"", self._used))
         # The true size is known only at the end, but it is hardly less than the packed one.
-        unpack.require_room(self.location, self._out, len(piece) + self._outer.size - used)
+        saved.require_room(self.location, self._out, len(piece) + self._outer.size - used)
         self._out.write(piece)
         self._bar.update(used - self._used)
         self._used = used
@@ -237,10 +237,10 @@ def _pieces(storage: Storage, module: str) -> Iterator[tuple[bytes, int]]:
             f"{storage.location} needs the {module} module, which this Python was built without. "
             "Extract it with `tar -xf` and open the folder."
         ) from None
-    packed = io.BufferedReader(StorageFile(storage), unpack.PIECE)
+    packed = io.BufferedReader(StorageFile(storage), saved.PIECE)
     try:
         with codec.open(packed) as stream:
-            while piece := stream.read(unpack.PIECE):
+            while piece := stream.read(saved.PIECE):
                 yield piece, packed.tell()
     except (OSError, EOFError, zlib.error, getattr(codec, "LZMAError", OSError)) as error:
         raise damaged_archive(storage.location, f"it does not decompress ({error})") from None

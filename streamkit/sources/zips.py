@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import BinaryIO
 
 from streamkit.errors import SourceError
-from streamkit.sources import unpack
+from streamkit.sources import saved
 from streamkit.sources.fileset import ArchiveReader
 from streamkit.sources.storage import Slice, Storage, StorageFile, damaged_archive, damaged_member
 
@@ -59,7 +59,7 @@ class ZipReader(ArchiveReader):
             raise damaged_archive(self.describe(row), "its header is missing")
         member = self._slice(row, self.storage, start, size)
         if self.opens_whole(row):
-            return self._slice(row, unpack.spooled(member, self._checked(row, start)), 0, size)
+            return self._slice(row, saved.spooled(member, self._checked(row, start)), 0, size)
         return member
 
     def _start(self, row: int) -> int:

@@ -11,8 +11,8 @@ from torchvision import tv_tensors
 
 import streamkit as sk
 from streamkit.loading import devices
+from streamkit.loading.devices import PinnedBlocks
 from streamkit.memory.budget import gpu
-from streamkit.memory.budget.pinned import PinnedBlocks
 from streamkit.transforms.plan import Plan, PlanOptions
 from streamkit.transforms.tail import choose_flips
 from tests.waiting import until

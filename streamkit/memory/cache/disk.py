@@ -17,8 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamkit import settings
-from streamkit.memory.budget.mapped import MappedFile
-from streamkit.memory.budget.shared import SharedFile
+from streamkit.memory.budget.shared import MappedFile, SharedFile
 from streamkit.memory.cache.store import Cut, Entry, Store, padded, words_for
 from streamkit.util import files
 

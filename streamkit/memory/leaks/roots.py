@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamkit.memory.leaks import ipython
-from streamkit.memory.leaks.sizing.buffers import is_subclass, is_tensor, no_overrides
-from streamkit.memory.leaks.sizing.walk import charge
+from streamkit.memory.leaks.contents import is_subclass, is_tensor, no_overrides
+from streamkit.memory.leaks.walk import charge
 from streamkit.util.objects import is_library_file, is_the_users_module, subclasses_of
 
 FIGURES, TRACEBACK = "open matplotlib figures", "the last traceback"

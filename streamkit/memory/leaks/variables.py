@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from streamkit.memory.budget import system
+from streamkit.memory.leaks.contents import mapping_of
 from streamkit.memory.leaks.roots import (
     EMPTIABLE,
     LRU_CACHE,
@@ -14,8 +15,7 @@ from streamkit.memory.leaks.roots import (
     names_in_running_code,
     running_frames,
 )
-from streamkit.memory.leaks.sizing.contents import mapping_of
-from streamkit.memory.leaks.sizing.walk import Account, charge
+from streamkit.memory.leaks.walk import Account, charge
 from streamkit.util.text import format_size
 
 SMALLEST = 8 << 20

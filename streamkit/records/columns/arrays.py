@@ -16,8 +16,8 @@ from streamkit.records.columns.columns import Column, Kind, Rows, Values
 from streamkit.sources import limits, saved
 from streamkit.sources.archives import open_as_archive
 from streamkit.sources.fileset import FileSet
+from streamkit.sources.saved import InflatedParts
 from streamkit.sources.storage import Storage, as_file, damaged_archive, digest, read_exactly
-from streamkit.sources.unpack import InflatedParts
 from streamkit.util.concurrency import stopping
 from streamkit.util.names import Names
 from streamkit.util.npy import npy_header

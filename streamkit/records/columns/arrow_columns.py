@@ -21,8 +21,8 @@ from streamkit.records.columns.arrow_files import Arrow, GroupedFile, Leaf
 from streamkit.records.columns.columns import Column, Kind, Rows, Values, joined_values
 from streamkit.sources import locate
 from streamkit.sources.folders import stamp_of
+from streamkit.sources.saved import InflatedParts
 from streamkit.sources.storage import digest, read_exactly
-from streamkit.sources.unpack import InflatedParts
 from streamkit.util.names import Names, narrow
 from streamkit.util.optional import require_package
 from streamkit.util.parsing import Parsed, blaming

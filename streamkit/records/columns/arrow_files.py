@@ -10,8 +10,8 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 
 from streamkit.records.columns.parquet_pages import Body, Chunk
+from streamkit.sources.saved import is_on_local_disk, on_local_disk
 from streamkit.sources.storage import Storage, as_file, read_exactly
-from streamkit.sources.unpack import is_on_local_disk, on_local_disk
 from streamkit.util.optional import require_package
 from streamkit.util.parsing import blaming
 

@@ -13,13 +13,13 @@ from pathlib import Path
 from streamkit.downloads.download import BackgroundDownload
 from streamkit.memory.budget import registry
 from streamkit.memory.leaks import ipython
-from streamkit.ui.widgets import render, style
+from streamkit.ui.widgets import render
 from streamkit.ui.widgets.turns import turns
 from streamkit.util import markup
 from streamkit.util.text import format_size
 
 _REFRESH = 0.25
-_COLOURS = {"paused": style.PREFETCH, "failed": style.ALARM}
+_COLOURS = {"paused": render.PREFETCH, "failed": render.ALARM}
 _WAY_BACK = "interrupt any cell that waits for it, and run this one again. What has arrived is kept"
 
 _jobs = weakref.WeakValueDictionary[tuple[object, ...], BackgroundDownload]()
@@ -118,7 +118,7 @@ class _View:
         self._pause = parts.button("Pause", functools.partial(self._click, job.pause))
         self._resume = parts.button("Resume", functools.partial(self._click, job.start))
         self._buttons = parts.row(self._pause, self._resume).add_class("sk-buttons")
-        styles = parts.html(style.STYLE + self._outputs.live_style, display="none")
+        styles = parts.html(render.STYLE + self._outputs.live_style, display="none")
         # Notes come and go, so they lie below the buttons, which then keep their place.
         self._widget = parts.column(styles, self._text, self._buttons, self._notes)
         self._widget.add_class("sk-panel")
@@ -233,7 +233,7 @@ def _html(job: BackgroundDownload, state: str) -> str:
         f'<div class="sk-ram"><div class="sk-split"><div class="sk-cut" title="{name}">'
         f'<span class="sk-big">{figure}</span> <b>{name}</b></div>'
         '<div class="sk-dim"><b>streamkit</b></div></div>'
-        f"{render.bar([(share, _COLOURS.get(state, style.CACHE))], 1)}"
+        f"{render.bar([(share, _COLOURS.get(state, render.CACHE))], 1)}"
         f'<div class="sk-split sk-dim"><span>{_amount(job)}</span>'
         f"<span>{_status(job, state)}</span></div></div>"
     )

@@ -14,7 +14,7 @@ from streamkit.memory.configure import configure
 from streamkit.memory.growth import Trend
 from streamkit.memory.leaks import variables
 from streamkit.memory.usage import usage
-from streamkit.ui.widgets import reading, render, style
+from streamkit.ui.widgets import reading, render
 from streamkit.ui.widgets.parts import Parts
 from streamkit.ui.widgets.turns import turns
 from streamkit.util.text import format_size
@@ -59,7 +59,7 @@ class Panel:
             self._button("+", functools.partial(self._step_budget, 1)),
         ).add_class("sk-buttons")
         self.widget = parts.column(
-            parts.html(style.STYLE + more_style, display="none"),
+            parts.html(render.STYLE + more_style, display="none"),
             *(self._overview, *self._rows, self._more),
             *(controls, self._warnings, self._note, *self._variables.widgets),
         ).add_class("sk-panel")

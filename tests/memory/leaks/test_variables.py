@@ -15,8 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import streamkit as sk
 from streamkit.memory import release
-from streamkit.memory.leaks import roots, variables
-from streamkit.memory.leaks.sizing import walk
+from streamkit.memory.leaks import roots, variables, walk
 from tests.kernels import ROOT, run_script
 
 MB = 1 << 20

@@ -4,8 +4,8 @@ import tarfile
 import pytest
 
 import streamkit as sk
+from streamkit.sources.saved import InflatedParts
 from streamkit.sources.storage import LocalFile
-from streamkit.sources.unpack import InflatedParts
 from streamkit.ui.cli.commands import main
 from tests.data import write_zip
 from tests.hub import ADDRESS

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import streamkit as sk
-from tests.loading.frameworks.programs import (
+from tests.loading.programs import (
     NUMBERS,
     TRAINER_RESUMES_ON_CPU_RANKS,
     accelerate_run,
@@ -126,7 +126,7 @@ def test_the_trainer_trains_evaluates_and_resumes(tmp_path):
 
 @pytest.mark.slow
 def test_all_three_on_two_ranks(tmp_path):
-    ranks = torchrun("loading/frameworks/programs.py", 2, tmp_path)
+    ranks = torchrun("loading/programs.py", 2, tmp_path)
 
     def together(run, stage):
         return sorted(number for seen in ranks for number in seen[run][stage])

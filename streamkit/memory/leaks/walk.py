@@ -13,10 +13,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamkit.memory.leaks.sizing import sampling
-from streamkit.memory.leaks.sizing.buffers import LARGE, Buffer, Claims, is_tensor, no_overrides
-from streamkit.memory.leaks.sizing.contents import Reader, named_parts, reader_for
-from streamkit.memory.leaks.sizing.graphs import GraphWalk
+from streamkit.memory.leaks import sampling
+from streamkit.memory.leaks.contents import (
+    LARGE,
+    Buffer,
+    Claims,
+    Reader,
+    is_tensor,
+    named_parts,
+    no_overrides,
+    reader_for,
+)
+from streamkit.memory.leaks.graphs import GraphWalk
 
 # About a third of a second's worth. Accounts that come after it is spent still get the least quota.
 _VISITS = 80_000

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamkit.memory.leaks.sizing import buffers, sampling
-from streamkit.memory.leaks.sizing.buffers import Buffer
+from streamkit.memory.leaks import contents, sampling
+from streamkit.memory.leaks.contents import Buffer
 
 # A node of torch's, whose attributes depend on its operation.
 Node = Any
@@ -88,9 +88,9 @@ def _buffers_of(node: Node) -> Iterator[tuple[Buffer, bool]]:
     is_leaf = type(node).__name__ == "AccumulateGrad"
     tensors = [node.variable, node.variable.grad] if is_leaf else _saved_by(node)
     for tensor in tensors:
-        if buffers.is_tensor(type(tensor)):
+        if contents.is_tensor(type(tensor)):
             with contextlib.suppress(RuntimeError):  # a kind of tensor that has no storage
-                yield from ((buffer, is_leaf) for buffer in buffers.of_tensor(tensor))
+                yield from ((buffer, is_leaf) for buffer in contents.of_tensor(tensor))
 
 
 def _saved_by(node: Node) -> list[object]:

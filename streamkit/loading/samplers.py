@@ -1,26 +1,105 @@
 """A schedule in the shape of torch's samplers, through which users and frameworks steer it."""
 
+import functools
+import inspect
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
-    Sampler,
     SequentialSampler,
 )
 
+from streamkit.loading import accelerate
 from streamkit.loading.order.given import GivenOrder
+from streamkit.loading.order.orders import GivenLengths
 from streamkit.loading.order.requests import PassRequests
 from streamkit.loading.order.schedule import Schedule
 from streamkit.loading.order.state import State
+from streamkit.records.foreign import MapDataset, require_map_style
+
+Init = TypeVar("Init", bound=Callable[..., None])
+
+_ORDERING = "order", "max_length", "lengths", "partition_epoch"
 
 
-class OwnIndices(Sampler[Any]):
+# Lightning divides among the ranks any sampler that is not of this class.
+class Sampler(DistributedSampler[Any]):
+    """The orders of `Loader`, sharded and resumable, for torch's ``DataLoader``.
+
+    It gives indices, for ``sampler=``. With `batch_size` or `max_length` it gives lists of them,
+    for ``batch_sampler=``. Each pass is the next epoch. The arguments are those of `Loader`.
+
+    Example::
+
+        loader = DataLoader(data, batch_size=64, sampler=sk.Sampler(data, "balanced"))
+    """
+
+    def __init__(
+        self,
+        dataset: MapDataset,
+        order: str = "random",
+        *,
+        seed: int = 0,
+        batch_size: int | None = None,
+        max_length: float | None = None,
+        drop_last: bool = False,
+        lengths: GivenLengths = None,
+        partition_epoch: int = 1,
+        shard: bool = True,
+        even_batches: bool = True,
+    ) -> None:
+        require_map_style(dataset, "sk.Sampler")
+        self._batched = batch_size is not None or max_length is not None
+        if order == "bucketed" and not self._batched:
+            raise ValueError(
+                'order="bucketed" makes batches. Give batch_size= or max_length=, and pass the '
+                "sampler to DataLoader as batch_sampler=."
+            )
+        self.schedule = Schedule(
+            dataset,
+            order,
+            seed=seed,
+            batch_size=batch_size if self._batched else 1,
+            max_length=max_length,
+            drop_last=drop_last,
+            lengths=lengths,
+            partition_epoch=partition_epoch,
+            shard=shard,
+            even_batches=even_batches,
+            adjust_shard=accelerate.shard_under_its_wrappers,
+        )
+
+    def __len__(self) -> int:
+        return len(self.schedule)
+
+    def __iter__(self) -> Iterator[Any]:
+        return PassOfIndices(self.schedule, self._batched)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch, counted from 0. Example: ``sampler.set_epoch(3)``."""
+        self.schedule.set_epoch(epoch)
+
+    def state_dict(self) -> State:
+        """The place after the last index given. A ``DataLoader`` with workers takes indices ahead,
+        so use torchdata's ``StatefulDataLoader``, which calls this at the right moment.
+
+        Example: ``state = sampler.state_dict()``.
+        """
+        return self.schedule.save()
+
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        """Make the next pass go on from `state`. Example: ``sampler.load_state_dict(state)``."""
+        self.schedule.load(state)
+
+
+class OwnIndices(torch.utils.data.Sampler[Any]):
     """A loader's ``sampler``. A pass over it counts as one of the loader's."""
 
     schedule: Schedule
@@ -192,3 +271,21 @@ class PassOfIndices:
     def _begin(self) -> PassRequests:
         self._requests = self._schedule.begin()
         return self._requests
+
+
+def rebuildable(init: Init) -> Init:
+    """Let Lightning make a loader again with its own sampler: to predict, or to divide a user's.
+
+    It repeats the user's arguments, and adds keywords that must win over them.
+    """
+
+    @functools.wraps(init)
+    def tolerant(loader: object, *given: object, **named: Any) -> None:
+        if {"sampler", "batch_sampler", "shuffle"} <= named.keys():
+            _, *names = inspect.signature(init).parameters
+            named, given = dict(zip(names, given, strict=False)) | named, ()
+            if isinstance(getattr(named["batch_sampler"], "sampler", None), OwnIndices):
+                named = {name: value for name, value in named.items() if name not in _ORDERING}
+        init(loader, *given, **named)
+
+    return cast(Init, tolerant)

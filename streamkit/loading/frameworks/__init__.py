@@ -1,1 +1,0 @@
-"""All that exists for Accelerate and Lightning."""

@@ -1,1 +1,0 @@
-"""How much memory a value holds, found without running any of its code."""

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import mmap
-import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -13,7 +12,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from streamkit.memory.budget import pressure, registry
-from streamkit.memory.budget.ledger import PREFETCH, ledger
 from streamkit.memory.budget.making import BytesInFlight
 from streamkit.memory.budget.pressure import require
 
@@ -30,27 +28,16 @@ _SHARE_FOR_ONE_EACH, _SHARE_FOR_MORE = 0.75, 0.125
 _SHARE_FOR_DECODING = 0.25
 
 
-class PrefetchAllowance:
+class PrefetchAllowance(registry.PrefetchHolder):
     """The `Holder` for batches made ahead, and for the buffers that are kept between passes."""
-
-    kind = PREFETCH
-    last_used = 0
 
     def __init__(self) -> None:
         self.buffers = BufferPool()
-        self._ledger = book = ledger()
-        self._row = row = book.claim(PREFETCH)
-        self.owner = os.getpid()
         self._size = self._scratch = self._decode = self._workers = self._wanted = 0
         self._engine: weakref.ref[Engine] | None = None
         self._allowed = -1
         self._depth = 0
-        registry.holders.add(self)
-        weakref.finalize(self, book.free_own, row).atexit = False
-
-    @property
-    def held(self) -> int:
-        return int(self._ledger.held[self._row])
+        super().__init__()
 
     def depth(self) -> int:
         """How many batches may be under way while the user works on one."""
@@ -142,10 +129,6 @@ class PrefetchAllowance:
     def _drop_buffers(self) -> None:
         self.buffers.trim(0)
         self._hold(0)
-
-    def _hold(self, size: int) -> None:
-        if self.owner == os.getpid():
-            self._ledger.held[self._row] = size
 
 
 class BufferPool:

@@ -20,7 +20,6 @@ from torch.nn.utils.rnn import PackedSequence
 
 from streamkit.datasets.pipeline.batching import PixelBatch
 from streamkit.memory.budget import gpu, registry
-from streamkit.memory.budget.ledger import PREFETCH, ledger
 from streamkit.transforms.tail import Patch, copy_into
 
 
@@ -144,26 +143,18 @@ class Pinner(DeviceMover):
             return map_tensors(sent, _pinned_by_itself, method="pin_memory")
 
 
-class PinnedBlocks:
+class PinnedBlocks(registry.PrefetchHolder):
     """The `Holder` of the blocks that loaders have had torch pin.
 
     Torch rounds each block up to a power of two, and keeps it for reuse after its tensor has gone.
     So of each size it holds as many blocks as were ever in use at once.
     """
 
-    kind = PREFETCH
-    last_used = 0
-
     def __init__(self) -> None:
-        self._row = ledger().claim(PREFETCH)
         # By the size of a block. Appending and popping are safe in any thread, and in a finalizer.
         self._in_use: dict[int, list[None]] = collections.defaultdict(list)
         self._kept: dict[int, int] = {}
-        registry.holders.add(self)
-
-    @property
-    def held(self) -> int:
-        return sum(size * count for size, count in list(self._kept.items()))
+        super().__init__()
 
     def count(self, tensor: torch.Tensor) -> torch.Tensor:
         """Note a tensor that has just been pinned, and give it back."""
@@ -186,8 +177,7 @@ class PinnedBlocks:
             self._publish()
 
     def _publish(self) -> None:
-        if ledger().is_ours:
-            ledger().held[self._row] = self.held
+        self._hold(sum(size * count for size, count in list(self._kept.items())))
 
 
 @functools.cache

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import math
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -48,7 +47,6 @@ class Engine(ABC):
         self._allowance = workers.allowance
         self._workers = workers
         self._taken = 0
-        self._owner = os.getpid()
 
     @abstractmethod
     def take(self) -> ReadyBatch | None:
@@ -75,7 +73,7 @@ class Engine(ABC):
     @shielded()
     def spare_workers(self) -> None:
         """Let the processes wait for the next pass, after this one has ended without a fault."""
-        if self._options.persistent and os.getpid() == self._owner:
+        if self._options.persistent and self._allowance.is_ours:
             self._workers.keep(self._maker, None)
 
     def _start_workers(self, count: int, request_at: RequestAt, seed: int) -> None:
@@ -181,7 +179,7 @@ class IndexedEngine(Engine):
     @shielded()
     def stop(self) -> None:
         """End the threads and processes, unless someone is waiting on them right now."""
-        if os.getpid() == self._owner and self._busy.acquire(blocking=False):
+        if self._allowance.is_ours and self._busy.acquire(blocking=False):
             try:
                 self._stop()
             finally:
@@ -191,7 +189,7 @@ class IndexedEngine(Engine):
 
     @shielded()
     def spare_workers(self) -> None:
-        if os.getpid() != self._owner:
+        if not self._allowance.is_ours:
             return
         hold_no_state = self._options.num_workers is None or not (
             self._maker.has_state or self._options.worker_init
@@ -330,7 +328,7 @@ class StreamEngine(Engine):
 
     @shielded()
     def close(self) -> None:
-        if os.getpid() == self._owner and not self._is_closed:
+        if self._allowance.is_ours and not self._is_closed:
             self._is_closed = True
             self._workers.stop()
             self._allowance.stop()

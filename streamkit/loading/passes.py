@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sized
@@ -111,7 +110,7 @@ class Passes:
 
     @shielded()
     def _take_spare(self) -> Workers:
-        if self._spare and (spare := self._spare.pop()).owner == os.getpid():
+        if self._spare and (spare := self._spare.pop()).allowance.is_ours:
             return spare
         workers = Workers()
         self._allowances.add(workers.allowance)

@@ -6,7 +6,6 @@ import functools
 import logging
 import math
 import multiprocessing
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -132,7 +131,6 @@ class Workers:
         self.allowance = PrefetchAllowance()
         self.prefetcher: Prefetcher | None = None
         self.processes: list[Worker] = []
-        self.owner = os.getpid()
         self._idle: list[Worker] = []
         self._idle_maker: Maker | None = None
         self._timer: threading.Timer | None = None
@@ -181,7 +179,7 @@ class Workers:
 
     @shielded()
     def release(self) -> None:
-        if self.owner == os.getpid():
+        if self.allowance.is_ours:
             self._stop_timer()
             kill_all(self._idle)
             self._idle_maker = None

@@ -74,15 +74,18 @@ def release_and_scan(cache: bool, history: bool) -> tuple[Released, Scan]:
     return Released(*freed, found.holders, unexplained_by(found)), found
 
 
-def release_caches() -> int:
-    """Drop only what the budget covers, and say how much RAM came back.
+def release_caches(only: registry.Holder | None = None) -> int:
+    """Drop what the budget covers, or `only` one cache, and say how much RAM came back.
 
     Collecting garbage would take some of it again: it copies what forked workers share with us.
     """
     before = process_bytes()
-    _drop_prefetch()
-    drop_caches()
-    system.trim_heap()
+    if only is None:
+        _drop_prefetch()
+        drop_caches()
+        system.trim_heap()
+    else:
+        only.release()
     freed = max(0, before - process_bytes())
     registry.mark("release", format_size(freed))
     return freed

@@ -12,13 +12,13 @@ from streamkit.downloads.http import fetcher
 from streamkit.downloads.http.fetcher import CONNECTIONS
 from streamkit.downloads.http.retry import persist
 from streamkit.memory.budget import pressure, registry
-from streamkit.memory.budget.ledger import PREFETCH, ledger
+from streamkit.memory.budget.ledger import ledger
 from streamkit.memory.cache import disk
 from streamkit.memory.cache.store import Entry
 from streamkit.sources.remote import MountedFile, Remote
 from streamkit.sources.storage import LocalFile, Storage, digest
 from streamkit.util import files
-from streamkit.util.concurrency import stopping
+from streamkit.util.concurrency import forking, stopping
 from streamkit.util.concurrency.interrupts import shielded
 
 # A file's identity, and a block's number in it.
@@ -163,15 +163,12 @@ class BlockCache:
         return b"".join(pieces)
 
 
-class BlockBuffer:
+class BlockBuffer(registry.PrefetchHolder):
     """One process's remote blocks in RAM: those on their way, and those the disk had no room for.
 
     It counts the most that it has held, so that caches do not fill what it will need again.
     Change `pending` and `coming` only under `lock`.
     """
-
-    kind = PREFETCH
-    last_used = 0
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -179,9 +176,7 @@ class BlockBuffer:
         self.coming = 0  # the bytes of `pending`
         self._waiting = collections.OrderedDict[Key, bytes]()
         self._waiting_bytes = 0
-        self._owner = os.getpid()
-        self._row = ledger().claim(PREFETCH)
-        registry.holders.add(self)
+        super().__init__()
 
     @property
     def capacity(self) -> int:
@@ -192,10 +187,6 @@ class BlockBuffer:
     def longest_request(self) -> int:
         share = ledger().allowed // _SHARE // CONNECTIONS
         return min(max(share, _SHORTEST_REQUEST), _LONGEST_REQUEST)
-
-    @property
-    def held(self) -> int:
-        return int(ledger().held[self._row])
 
     def get(self, key: Key) -> bytes | None:
         return self._waiting.get(key)
@@ -229,7 +220,7 @@ class BlockBuffer:
         self._settle_at(self._waiting_bytes)
 
     def _settle_at(self, size: int) -> None:
-        if self._owner == os.getpid():
+        if self.is_ours:
             with self.lock:
                 self._drop_down_to(size)
                 self._hold(self._waiting_bytes)
@@ -238,15 +229,8 @@ class BlockBuffer:
         while self._waiting and self._waiting_bytes > size:
             self._waiting_bytes -= len(self._waiting.popitem(last=False)[1])
 
-    def _hold(self, size: int) -> None:
-        ledger().held[self._row] = size
 
-
-_buffers: dict[int, BlockBuffer] = {}  # by process
-
-
-def _buffer() -> BlockBuffer:
-    return _buffers.get(os.getpid()) or _buffers.setdefault(os.getpid(), BlockBuffer())
+_buffer = forking.PerProcess(BlockBuffer)
 
 
 def stored(file: LocalFile) -> Storage:

@@ -1,7 +1,6 @@
 """Files that are far away: behind HTTP, in a bucket, or on a mounted Drive."""
 
 import functools
-import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from streamkit.downloads.http import fetcher
 from streamkit.downloads.http.retry import Transient, persist
 from streamkit.errors import DownloadError, SourceError, StorageError
 from streamkit.sources.storage import LocalFile, changed, digest, fault_of
+from streamkit.util.concurrency import forking
 
 if TYPE_CHECKING:
     from streamkit.downloads.http.link import Reply
@@ -170,8 +170,8 @@ def _fsspec() -> ModuleType:
     import fsspec.asyn
 
     # Older versions, Colab's among them, leave a forked worker waiting on its parent's event loop.
-    if hasattr(os, "register_at_fork") and not hasattr(fsspec.asyn, "reset_after_fork"):
-        os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
+    if not hasattr(fsspec.asyn, "reset_after_fork"):
+        forking.in_children(fsspec.asyn.reset_lock)
     return fsspec
 
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from streamkit.util.concurrency.forking import PerProcess
 
 _INHERITED = object()
 
@@ -26,7 +27,7 @@ class _Applied:
 
 
 _applied: dict[tuple[int, str], _Applied] = {}
-_locks = [threading.RLock()]
+_lock = PerProcess(threading.RLock)
 
 
 @contextlib.contextmanager
@@ -34,13 +35,13 @@ def patched(patches: Sequence[Patch]) -> Iterator[None]:
     """Apply the patches for the block. The last thread to leave puts the originals back."""
     applied: list[Patch] = []
     try:
-        with _locks[0]:
+        with _lock():
             for patch in patches:
                 _apply(patch)
                 applied.append(patch)
         yield
     finally:
-        with _locks[0]:
+        with _lock():
             for patch in applied:
                 _withdraw(patch)
 
@@ -68,7 +69,3 @@ def _withdraw(patch: Patch) -> None:
             delattr(owner, name)
         else:
             setattr(owner, name, applied.original)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _locks.__setitem__(0, threading.RLock()))

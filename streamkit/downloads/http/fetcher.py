@@ -5,13 +5,12 @@ shared connections held.
 """
 
 import collections
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from streamkit.util.concurrency import stopping, threads
+from streamkit.util.concurrency import forking, stopping, threads
 from streamkit.util.concurrency.interrupts import shielded
 
 T = TypeVar("T")
@@ -49,14 +48,13 @@ class _Fetcher:
             del job
 
 
-_fetchers: dict[int, _Fetcher] = {}  # by process
+_fetcher = forking.PerProcess(_Fetcher)
 
 
 @shielded()
 def submit(action: Callable[[], T]) -> Future[T]:
     """Start `action`. It is stopped if the caller is."""
-    fetcher = _fetchers.get(os.getpid()) or _fetchers.setdefault(os.getpid(), _Fetcher())
-    return fetcher.submit(action)
+    return _fetcher().submit(action)
 
 
 @shielded()

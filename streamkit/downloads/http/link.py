@@ -1,7 +1,6 @@
 """A pasted URL as something to send GET requests to."""
 
 import hashlib
-import os
 import re
 import time
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from streamkit.downloads.http.connection import Connections, Refused, Reply, tim
 from streamkit.downloads.http.hosts import header_text, host_for, name_in_disposition
 from streamkit.downloads.http.retry import Transient
 from streamkit.errors import DownloadError
+from streamkit.util.concurrency.forking import PerProcess
 
 _HOPS = 20
 _LISTING_BYTES = 8 * 1024 * 1024
@@ -83,7 +83,7 @@ class Link:
         self._vetted: tuple[int | None, str | None] | None = None
         self._serving: set[str] = set()  # URLs that might have signed, but gave the file itself
         self._found: dict[bool, str | None] = {}
-        self._connections: dict[int, Connections] = {}
+        self._connections = PerProcess(Connections)
 
     def get(self, headers: Mapping[str, str] = MappingProxyType({})) -> Reply:
         """One attempt, giving a 200, 206 or 416 that is about the file itself."""
@@ -137,11 +137,11 @@ class Link:
     def close(self) -> None:
         """Drop the connections, and any credentials but those that would need another prompt."""
         self._found = {ask: found for ask, found in self._found.items() if ask and found}
-        self._connections.pop(os.getpid(), None)
+        self._connections.forget()
 
     def __getstate__(self) -> dict[str, object]:
         # A pickle may be saved, so tokens that we found and signed URLs stay out of it.
-        return self.__dict__ | {"_connections": {}, "_found": {}, "_final": None}
+        return self.__dict__ | {"_found": {}, "_final": None}
 
     def __repr__(self) -> str:
         return f"Link({self.shown!r})"
@@ -184,10 +184,7 @@ class Link:
             own = dict(self._headers)
             if authorization := self._authorization():
                 own["Authorization"] = authorization
-        # Keyed by process, because a forked child must not share its parent's sockets or locks.
-        pid = os.getpid()
-        connections = self._connections.get(pid) or self._connections.setdefault(pid, Connections())
-        return connections.send(url, {**own, **headers})
+        return self._connections().send(url, {**own, **headers})
 
     def _authorization(self, ask: bool = False) -> str | None:
         find = self._host.find_credentials

@@ -1,7 +1,6 @@
 """Having caches give way when the machine runs short of RAM."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Collection
@@ -11,6 +10,7 @@ from streamkit.errors import MemoryBudgetError
 from streamkit.memory.budget import registry, system
 from streamkit.memory.budget.ledger import CACHE, ledger
 from streamkit.memory.budget.registry import Holder
+from streamkit.util.concurrency import forking
 from streamkit.util.concurrency.interrupts import shielded
 from streamkit.util.text import format_size
 
@@ -124,5 +124,4 @@ def _leave_the_guard_behind() -> None:
     guard = None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_the_guard_behind)
+forking.in_children(_leave_the_guard_behind)

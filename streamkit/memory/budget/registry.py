@@ -1,12 +1,14 @@
 """How lower layers reach upper ones: weak sets that holders, datasets and panels enrol in."""
 
 import collections
+import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from streamkit.memory.budget.ledger import CACHE
+from streamkit.memory.budget.ledger import CACHE, PREFETCH, ledger
 
 T = TypeVar("T")
 
@@ -31,6 +33,42 @@ class Holder(Protocol):
 
     def release(self) -> None:
         """Give everything back. It fills again when it is next used."""
+
+
+class PrefetchHolder(ABC):
+    """A `Holder` with a row of its own in the ledger, for bytes that are on their way to a batch.
+
+    Any thread may shrink it once this constructor has run, so a subclass calls that last.
+    """
+
+    kind = PREFETCH
+    last_used = 0
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+        self._ledger = book = ledger()
+        self._row = row = book.claim(PREFETCH)
+        weakref.finalize(self, book.free_own, row).atexit = False
+        holders.add(self)
+
+    @property
+    def is_ours(self) -> bool:
+        """False for a forked child's copy, which must leave alone what its parent holds."""
+        return self._owner == os.getpid()
+
+    @property
+    def held(self) -> int:
+        return int(self._ledger.held[self._row])
+
+    def _hold(self, size: int) -> None:
+        if self.is_ours:
+            self._ledger.held[self._row] = size
+
+    @abstractmethod
+    def shrink(self, size: int) -> None: ...
+
+    @abstractmethod
+    def release(self) -> None: ...
 
 
 class WeakRoll(Generic[T]):
@@ -74,8 +112,7 @@ class Reporter(Protocol):
 
 
 class Ticking(Protocol):
-    @property
-    def tick(self) -> Callable[[], None]:
+    def tick(self) -> None:
         """Takes a turn between two batches. It must usually cost next to nothing."""
 
 

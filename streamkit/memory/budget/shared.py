@@ -17,6 +17,7 @@ import numpy as np
 
 from streamkit.memory.budget import system
 from streamkit.util import files
+from streamkit.util.concurrency.forking import finalize_here
 
 # A cache may grow to the size of RAM. A slab has addresses for this many, but no more than a
 # small part of what a process has.
@@ -57,7 +58,7 @@ class MappedFile:
         _sweep()
         fd, path = tempfile.mkstemp(".shared", f"streamkit-{os.getpid()}-")
         file = cls._of_size(fd, size, path)
-        weakref.finalize(file, _remove, path, os.getpid())
+        finalize_here(file, functools.partial(_remove, path))
         return file
 
     @classmethod
@@ -124,11 +125,10 @@ def _sweep() -> None:
                 path.unlink()
 
 
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:
-        for name in (path, f"{path}.lock"):
-            with contextlib.suppress(OSError):
-                os.unlink(name)
+def _remove(path: str) -> None:
+    for name in (path, f"{path}.lock"):
+        with contextlib.suppress(OSError):
+            os.unlink(name)
 
 
 class _Slab:
@@ -221,9 +221,7 @@ class SharedFile:
         stretch = cls(file, words, start, capacity)
         # A store's first page tells other processes that it was closed, and so it stays.
         kept = mmap.PAGESIZE if capacity else 0
-        weakref.finalize(
-            stretch, _free, os.getpid(), file, start + kept, start + size
-        ).atexit = False
+        finalize_here(stretch, lambda: file.punch(start + kept, start + size), at_exit=False)
         return _enrolled(stretch)
 
     @classmethod
@@ -257,8 +255,3 @@ def _enrolled(file: SharedFile) -> SharedFile:
 
 def _attach_or_create(handle: Handle) -> SharedFile:
     return SharedFile.attach(handle) or SharedFile.create(handle.words)
-
-
-def _free(owner: int, file: MappedFile, start: int, stop: int) -> None:
-    if os.getpid() == owner:
-        file.punch(start, stop)

@@ -7,7 +7,6 @@ hits as often as the cached share, which LRU does not.
 import contextlib
 import functools
 import os
-import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from streamkit.memory.budget.shared import Handle, SharedFile
 from streamkit.memory.cache import disk
 from streamkit.memory.cache.saving import IdleSaver
 from streamkit.memory.cache.store import Cut, Entry, Store, words_for
+from streamkit.util.concurrency.forking import finalize_here
 from streamkit.util.concurrency.interrupts import shielded
 
 # What a cache must save a restarted process, beyond reading it, to be copied to disk when idle.
@@ -273,7 +273,7 @@ def open_cache(spec: CacheSpec) -> Cache:
     row = book.claim(CACHE, spec.cap.group if spec.cap else 0)
     file = SharedFile.carve(words_for(spec.slots), capacity=system.ram().limit)
     cache = Cache(spec, book, row, file, spill)
-    weakref.finalize(cache, _discard, os.getpid(), book, row, cache.ram, spill, spec.lasting)
+    finalize_here(cache, functools.partial(_discard, book, row, cache.ram, spill, spec.lasting))
     _saver().start()
     pressure.watch()
     return cache
@@ -286,16 +286,13 @@ def _saver() -> IdleSaver:
 
 
 @shielded()
-def _discard(
-    owner: int, book: Ledger, row: int, ram: Store, spill: disk.DiskCache, lasting: bool
-) -> None:
-    if os.getpid() == owner:
-        ram.close()  # for the workers too
-        book.free_own(row)
-        if lasting:
-            spill.let_go()
-        else:
-            spill.remove()
+def _discard(book: Ledger, row: int, ram: Store, spill: disk.DiskCache, lasting: bool) -> None:
+    ram.close()  # for the workers too
+    book.free_own(row)
+    if lasting:
+        spill.let_go()
+    else:
+        spill.remove()
 
 
 def _rejoin(

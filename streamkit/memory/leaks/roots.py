@@ -28,11 +28,15 @@ _LARGE_OUTPUT = 64 << 10
 
 
 class Root(NamedTuple):
-    """`drop` lets go of it, where that can be done. `advice` says how to in code."""
+    """`drop` lets go of it, where that can be done. `advice` says how to in code.
+
+    A local has a `scope`, such as " in train()", which ends its name and those of its parts.
+    """
 
     value: object
     drop: Callable[[], object] | None = None
     advice: str = ""
+    scope: str = ""
 
 
 def find_roots(frames: Iterable[FrameType]) -> dict[str, Root]:
@@ -44,8 +48,9 @@ def find_roots(frames: Iterable[FrameType]) -> dict[str, Root]:
     }
     local: dict[str, Root] = {}
     for frame in frames:
+        scope = f" in {frame.f_code.co_name}()"
         for name, value in _locals(frame).items():
-            local.setdefault(f"{name} in {frame.f_code.co_name}()", Root(value))
+            local.setdefault(name + scope, Root(value, scope=scope))
     history = {
         name: Root(one, clear_large_outputs, _RELEASE) for name, one in ipython.outputs().items()
     }
@@ -86,7 +91,7 @@ def clear_large_outputs() -> None:
     """Forget the cell results that take memory, and leave the others."""
     # What two results share is charged to the first, so the second shows once that has gone.
     while outputs := ipython.outputs():
-        accounts = charge(outputs, by_path=False)
+        accounts = charge(outputs)
         large = {one.identity for one in accounts if one.ram + one.gpu >= _LARGE_OUTPUT}
         ipython.clear_outputs(large)
         if not large:

@@ -67,6 +67,7 @@ class Place(NamedTuple):
     variable: str
     keys: tuple[object, ...]
     identity: int
+    is_local: bool
     can_be_deleted: bool
     can_be_emptied: bool
 
@@ -90,7 +91,8 @@ def scan(
     Growth is counted from `before`. `graphs` is as for `charge`.
     """
     roots = find_roots(running_frames() if frames is None else frames)
-    accounts = charge({name: root.value for name, root in roots.items()}, graphs=graphs)
+    scopes = {name: root.scope for name, root in roots.items()}
+    accounts = charge({name: root.value for name, root in roots.items()}, scopes, graphs)
     if (in_workers := system.worker_bytes()) >= _LEAST_IN_WORKERS:
         roots[WORKERS] = Root(None, advice=_IN_WORKERS)
         accounts.append(Account(WORKERS, WORKERS, "processes", id(None), ram=in_workers))
@@ -110,6 +112,7 @@ def scan(
             listed.variable,
             listed.keys,
             listed.identity,
+            is_local=bool(root.scope),
             can_be_deleted=root.drop is not None,
             can_be_emptied=not root.advice and (kind is LRU_CACHE or issubclass(kind, EMPTIABLE)),
         )
@@ -150,7 +153,7 @@ def empty(place: Place) -> bool:
 
 def is_in_use(place: Place) -> bool:
     """Whether it is a local, or code that is running may name its variable."""
-    return place.variable.endswith("()") or place.variable in names_in_running_code()
+    return place.is_local or place.variable in names_in_running_code()
 
 
 def _follow(root: Root, keys: tuple[object, ...]) -> tuple[Any, dict[object, object] | None]:

@@ -7,7 +7,7 @@ with a *weight*.
 import contextlib
 import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -76,23 +76,26 @@ class _Opened(NamedTuple):
         return child, weight
 
 
-def charge(values: dict[str, object], by_path: bool = True, graphs: bool = True) -> list[Account]:
+def charge(
+    values: dict[str, object], scopes: Mapping[str, str] | None = None, graphs: bool = True
+) -> list[Account]:
     """An account for each value. What several reach goes to the earliest, and graphs come last.
 
+    With `scopes`, which has the `Root.scope` of each, the values' parts get accounts too.
     Autograd's `graphs` must be left out while another thread may be running ``backward``.
     """
     with no_overrides():
-        return _Walk(by_path).run(values, graphs)
+        return _Walk(scopes).run(values, graphs)
 
 
 def ram_held_by(value: object) -> int:
-    (account,) = charge({"": value}, by_path=False)
+    (account,) = charge({"": value})
     return round(account.ram)
 
 
 class _Walk:
-    def __init__(self, by_path: bool) -> None:
-        self._by_path = by_path
+    def __init__(self, scopes: Mapping[str, str] | None) -> None:
+        self._scopes = scopes
         self._seen: dict[int, Account] = {}
         self._held: list[object] = []  # so that no id is used again
         self._claims = Claims[Account]()
@@ -101,7 +104,7 @@ class _Walk:
         self._visits = 0
         self._accounts_left = 0
 
-    def run(self, values: dict[str, object], with_graphs: bool = True) -> list[Account]:
+    def run(self, values: dict[str, object], with_graphs: bool) -> list[Account]:
         accounts = [
             Account(name, name, type(one).__name__, id(one)) for name, one in values.items()
         ]
@@ -133,13 +136,13 @@ class _Walk:
             ]
 
     def _fill_parts(self, account: Account, value: object) -> None:
-        if not self._by_path or len(account.keys) == _DEEPEST_PATH or self._visits > _VISITS / 2:
+        if not self._scopes or len(account.keys) == _DEEPEST_PATH or self._visits > _VISITS / 2:
             return
         parts = named_parts(value)
         self._accounts_left += len(parts)
-        whose = "".join(account.variable.partition(" in ")[1:])  # as in "history in train()"
+        scope = self._scopes[account.variable]
         for spelling, (key, part) in parts.items():
-            name, keys = account.name.removesuffix(whose) + spelling + whose, (*account.keys, key)
+            name, keys = account.name.removesuffix(scope) + spelling + scope, (*account.keys, key)
             account.parts.append(
                 Account(account.variable, name, type(part).__name__, id(part), keys)
             )

@@ -5,6 +5,7 @@ import threading
 import time
 
 from streamkit.memory.leaks import ipython
+from streamkit.memory.usage import usage
 from streamkit.ui.widgets import reading, render
 from streamkit.ui.widgets.turns import turns
 
@@ -25,7 +26,7 @@ class Monitor:
             view.close()
 
     def __repr__(self) -> str:
-        now = reading.read()
+        now = reading.read(usage())
         lines = [
             f"{row.name}: {row.samples:,} samples, {row.share:.0%} cached" for row in now.datasets
         ]

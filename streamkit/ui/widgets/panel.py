@@ -11,8 +11,8 @@ from ipywidgets import Button, HBox
 from streamkit.memory import release
 from streamkit.memory.budget import registry
 from streamkit.memory.configure import configure
-from streamkit.memory.growth import Trend
 from streamkit.memory.leaks import variables
+from streamkit.memory.trend import Trend
 from streamkit.memory.usage import usage
 from streamkit.ui.widgets import reading, render
 from streamkit.ui.widgets.parts import Parts
@@ -30,7 +30,7 @@ _BUDGETS = sorted(base << power for base in (64 << 20, 96 << 20) for power in ra
 class Panel:
     """The widgets. `refresh` and the buttons may be used from any thread, at any time."""
 
-    def __init__(self, more_style: str = "") -> None:
+    def __init__(self, more_style: str) -> None:
         self._parts = parts = Parts()
         self.buttons, self.resend = parts.buttons, parts.resend
         self._history = collections.deque[render.Point](maxlen=2 * render.WINDOW)
@@ -51,7 +51,7 @@ class Panel:
         ]
         controls = parts.row(
             self._release_button("Release all", cache=True, history=True).add_class("sk-main"),
-            self._button("Release cache", self._release_caches),
+            self._button("Release cache", functools.partial(_released, "Release cache")),
             self._release_button("Free GPU", cache=False, history=True),
             self._button("Largest variables", self._variables.show),
             self._budget,
@@ -64,15 +64,16 @@ class Panel:
             *(controls, self._warnings, self._note, *self._variables.widgets),
         ).add_class("sk-panel")
         self._trend = Trend()
-        self.latest = reading.read()
+        self.latest = reading.read(usage())
         self.refresh()
 
     def refresh(self) -> None:
         if not self._drawing.acquire(blocking=False):
             return  # another thread is at it
         try:
-            self._trend.look(turns.cell_is_running)
-            self.latest = now = reading.read(self._trend.verdict)
+            use = usage()
+            self._trend.look(use, turns.cell_is_running)
+            self.latest = now = reading.read(use, self._trend.verdict)
             self._history.append(render.Point(now.time, now.usage.process, now.usage.cache))
             self._overview.value = render.overview(now, self._history, list(registry.events))
             self._budget.value = render.budget(now.usage.budget)
@@ -110,18 +111,10 @@ class Panel:
 
         return self._button(title, act)
 
-    def _release_caches(self) -> str:
-        freed = format_size(release.release_caches())
-        return render.note("Release cache:", f"Released {freed} of RAM.")
-
     def _release_one(self, position: int) -> str:
         for row in self._shown[position : position + 1]:
             if cache := row.cache and row.cache():
-                before = release.process_bytes()
-                cache.release()
-                freed = format_size(max(0, before - release.process_bytes()))
-                registry.mark("release", freed)
-                return render.note(f"{row.name}:", f"Released {freed} of RAM.")
+                return _released(row.name, cache)
         return render.note("Nothing to release:", "that dataset has gone, or has no cache.")
 
     def _step_budget(self, direction: int) -> str:
@@ -132,6 +125,11 @@ class Panel:
         configure(memory=beyond[0])
         freed = format_size(max(0, before.process - release.process_bytes()))
         return render.note("Budget:", f"now {format_size(beyond[0])}. Released {freed} of RAM.")
+
+
+def _released(title: str, only: registry.Holder | None = None) -> str:
+    """Release all caches, or `only` one, and give the note that says so."""
+    return render.note(f"{title}:", f"Released {format_size(release.release_caches(only))} of RAM.")
 
 
 class _VariableList:

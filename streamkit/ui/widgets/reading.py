@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from streamkit.memory.budget import registry
-from streamkit.memory.usage import Usage, usage
+from streamkit.memory.usage import Usage
 from streamkit.ui.widgets.turns import turns
 
 # The seconds without a batch after which a loader counts as idle.
@@ -29,12 +29,12 @@ class Reading(NamedTuple):
     verdict: str  # on memory that keeps growing
 
 
-def read(verdict: str = "") -> Reading:
-    """Take a reading. The latest fold's verdict, if it has one, replaces `verdict`."""
+def read(use: Usage, verdict: str = "") -> Reading:
+    """Complete a reading. The latest fold's verdict, if it has one, replaces `verdict`."""
     folds = list(registry.folds)
     if folds and folds[-1].verdict:
         verdict = folds[-1].verdict
-    return Reading(time.time(), usage(), _datasets(), _loading(), folds, verdict)
+    return Reading(time.time(), use, _datasets(), _loading(), folds, verdict)
 
 
 def _datasets() -> list[registry.CacheReport]:

@@ -1,4 +1,4 @@
-"""Forking safely beside threads.
+"""Forking safely beside threads, and keeping apart what a parent and its child own.
 
 A child has only the thread that forked. A lock that another held, such as that of a module being
 imported, stays locked in it for ever. So a fork waits until loader threads hold none.
@@ -10,9 +10,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
 
 from streamkit.util.concurrency import interrupts
+
+T = TypeVar("T")
 
 # Long enough for a thread to import torchvision.
 _MOST_SECONDS = 10.0
@@ -20,6 +24,36 @@ _GLANCE = 0.001
 
 _at_work: set[int] = set()
 _forks: list[None] = []  # that are under way
+
+
+class PerProcess(Generic[T]):
+    """Gives each process its own result of `make`, such as a lock or sockets. A pickle has none."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._made: dict[int, T] = {}  # a child must not let go of its parent's either
+
+    def __call__(self) -> T:
+        pid = os.getpid()
+        return self._made.get(pid) or self._made.setdefault(pid, self._make())
+
+    def forget(self) -> None:
+        self._made.pop(os.getpid(), None)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PerProcess, (self._make,)
+
+
+def finalize_here(owner: object, action: Callable[[], object], at_exit: bool = True) -> None:
+    """Call `action` once `owner` has gone, unless it was only a forked child's copy."""
+    pid = os.getpid()
+    weakref.finalize(owner, lambda: os.getpid() == pid and action()).atexit = at_exit
+
+
+def in_children(action: Callable[[], object]) -> None:
+    """Call `action` in each child, as soon as it has been forked."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
 
 
 @contextlib.contextmanager
@@ -53,8 +87,7 @@ def use_one_thread() -> None:
 
 @functools.cache
 def use_one_thread_in_children() -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=use_one_thread)
+    in_children(use_one_thread)
 
 
 def _before_a_fork() -> None:

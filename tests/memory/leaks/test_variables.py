@@ -252,8 +252,8 @@ def test_workers_are_charged_what_they_add_and_not_what_they_inherit():
 @pytest.mark.parametrize("shape", [(1, 600_000), (2000, 300), (1, 85, 85, 85), (40, 7, 7, 7, 7, 7)])
 def test_the_work_is_bounded_however_objects_are_nested(shape):
     values = {f"v{n}": np.random.rand(*shape[1:]).tolist() for n in range(shape[0])}
-    scanner = walk._Walk(by_path=True)
-    total = sum(account.ram for account in scanner.run(values))
+    scanner = walk._Walk(dict.fromkeys(values, ""))
+    total = sum(account.ram for account in scanner.run(values, True))
     assert scanner._visits < 1.3 * walk._VISITS and 38 <= total / np.prod(shape) <= 55
 
 

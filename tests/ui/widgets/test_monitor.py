@@ -20,7 +20,7 @@ from tests.kernels import kernel
 @pytest.fixture
 def panel():
     sk.release()
-    yield (made := Panel())
+    yield (made := Panel(""))
     made.close()
 
 

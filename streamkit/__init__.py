@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from streamkit.memory.release import release
     from streamkit.memory.usage import usage
     from streamkit.records.fields import Field
-    from streamkit.sources.source import Source
-    from streamkit.sources.source import open as open
+    from streamkit.sources.locate import Source
+    from streamkit.sources.locate import open as open
     from streamkit.ui.widgets.download import Download
     from streamkit.ui.widgets.monitor import monitor
 
@@ -86,7 +86,7 @@ _MODULES = {
     "ImageDataset": "datasets.image",
     "Loader": "loading.loader",
     "Sampler": "loading.samplers",
-    "Source": "sources.source",
+    "Source": "sources.locate",
     "StreamDataset": "datasets.stream",
     "cached": "datasets.function",
     "configure": "memory.configure",
@@ -94,7 +94,7 @@ _MODULES = {
     "folds": "datasets.folds",
     "guard": "memory.guard",
     "monitor": "ui.widgets.monitor",
-    "open": "sources.source",
+    "open": "sources.locate",
     "pack": "datasets.pack",
     "pad_collate": "loading.collate",
     "release": "memory.release",

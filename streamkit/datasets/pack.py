@@ -28,7 +28,7 @@ _LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini"}
 
 
 def pack(
-    data: str | os.PathLike[str] | locate.Opened | MapDataset, dest: str | os.PathLike[str]
+    data: str | os.PathLike[str] | locate.Source | MapDataset, dest: str | os.PathLike[str]
 ) -> Path:
     """Write a folder, an archive or an indexed dataset to an uncompressed zip, and return its path.
 
@@ -46,7 +46,7 @@ def pack(
     if dest.is_dir():
         raise StorageError(f"{dest} is a folder. Give the zip's own name, such as {dest}/data.zip.")
     files.remove_abandoned_writes(dest)
-    if isinstance(data, str | os.PathLike | locate.Opened):
+    if isinstance(data, str | os.PathLike | locate.Source):
         write = functools.partial(_copy_files, source=locate.open_files(data), dest=dest)
     else:
         require_map_style(data, "sk.pack")

@@ -59,14 +59,8 @@ def block_of(record: Record) -> tuple[int, int, int] | None:
     return None
 
 
-def read_at(fd: int, offset: int, length: int) -> bytearray:
-    data = bytearray(length)
-    del data[files.read_into(fd, memoryview(data), offset) :]
-    return data
-
-
 def holds(fd: int, offset: int, length: int, crc: int) -> bool:
-    data = read_at(fd, offset, length)
+    data = files.read_at(fd, offset, length)
     return len(data) == length and zlib.crc32(data) == crc
 
 
@@ -268,7 +262,7 @@ class DrivePartial(Partial):
             chunk.write(encode(header))
             for record in batch:
                 chunk.write(encode(record))
-                chunk.write(read_at(self.fd, *record["block"][:2]))
+                chunk.write(files.read_at(self.fd, *record["block"][:2]))
         with self.lock:
             if header is self.header:
                 self.note({"saved": [record["block"][0] for record in batch]})

@@ -12,9 +12,10 @@ from pathlib import Path
 from streamkit.downloads.destination import Destination, checksum_of, is_occupied
 from streamkit.downloads.http.link import Link
 from streamkit.downloads.http.retry import Setback
-from streamkit.downloads.partial import BLOCK, Partial, Record, read_at
+from streamkit.downloads.partial import BLOCK, Partial, Record
 from streamkit.downloads.transfer import Transfer
 from streamkit.errors import DownloadError
+from streamkit.util import files
 from streamkit.util.concurrency import interrupts
 
 MOST_CONNECTIONS = 32
@@ -193,7 +194,7 @@ class DownloadTask:
                 ) from None
             # Hosts also label a stored .gz file as encoded, and then it is wanted as it is.
             stored = self.name.lower().endswith((".gz", ".tgz"))
-            if wanted or not stored or read_at(plain.fd, 0, 2) == b"\x1f\x8b":
+            if wanted or not stored or files.read_at(plain.fd, 0, 2) == b"\x1f\x8b":
                 whole = plain
                 actual = wanted and checksum_of(plain.path, wanted, place.tick)
         if actual != wanted:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from streamkit.downloads.http.retry import Backoff, Setback, Transient
-from streamkit.downloads.partial import BLOCK, Partial, Record, read_at
+from streamkit.downloads.partial import BLOCK, Partial, Record
 from streamkit.errors import DownloadError
+from streamkit.util import files
 from streamkit.util.concurrency import stopping, threads
 
 if TYPE_CHECKING:
@@ -191,7 +192,7 @@ class Round:
             stopping.check()
             overlap = 0 if self.fresh else min(OVERLAP, self.partial.held.run_before(span.start))
             start = span.start - overlap
-            expected = read_at(self.partial.fd, start, overlap)
+            expected = files.read_at(self.partial.fd, start, overlap)
             headers = {} if self.plain else self._asking_for(start, span.stop)
         with self.link.get(headers) as reply:
             could_be_plainer = "If-Range" in headers or headers.get("Range", "").endswith("-")

@@ -1,6 +1,7 @@
-"""From what a user writes to a `FileSet`. A path may go on into archives within archives."""
+"""`sk.open`: from what a user writes to its files. A path may go on into nested archives."""
 
 import codecs
+import collections
 import contextlib
 import errno
 import os
@@ -11,7 +12,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import BinaryIO
 from urllib.parse import unquote
 
 from streamkit.errors import SourceError
@@ -25,17 +26,92 @@ from streamkit.sources.merged import MergedReader
 from streamkit.sources.remote import BucketFile, HttpFile
 from streamkit.sources.storage import LocalFile, Storage, failed
 from streamkit.sources.tars import TarReader
+from streamkit.util import markup
 from streamkit.util.file_names import check_shards
+from streamkit.util.names import Names
+from streamkit.util.text import format_size
 
 
-@runtime_checkable
-class Opened(Protocol):
-    """What `sk.open` gave."""
+class Source:
+    """The files of a folder or archive, read where they lie. Get one from `sk.open`.
 
-    def __streamkit_files__(self) -> FileSet: ...
+    It can be used from any thread or forked child, and pickled.
+
+    Example::
+
+        with sk.open("photos.zip") as source:
+            first = source.read(source.names[0])
+    """
+
+    def __init__(self, files: FileSet) -> None:
+        self._files = files
+
+    def __streamkit_files__(self) -> FileSet:
+        return self._files
+
+    @property
+    def names(self) -> Names:
+        """The names of the files, sorted, with ``/`` between folders.
+
+        Example: ``source.names[0] == "cat/001.jpg"``.
+        """
+        return self._files.names
+
+    def read(self, name: str) -> bytes:
+        """The bytes of one file.
+
+        Example: ``json.loads(source.read("meta.json"))``.
+        """
+        return self._files.read(name)
+
+    def open(self, name: str) -> BinaryIO:
+        """One file, as a seekable binary file object.
+
+        It is read on demand, except that a compressed member of a zip is read whole.
+
+        Example: ``pandas.read_csv(source.open("train.csv"))``.
+        """
+        return self._files.open(name)
+
+    def close(self) -> None:
+        """Close the archive's file. A later read opens it again.
+
+        Example: ``source.close()`` before unmounting a drive.
+        """
+        self._files.close()
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __enter__(self) -> "Source":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        count = f"{len(self):,} file{'' if len(self) == 1 else 's'}"
+        return f"<Source {self._files.location!r}: {count}, {self._total_size()}>"
+
+    def _repr_html_(self) -> str:
+        some = self.names[:: 1 + len(self) // 50_000]
+        tops = collections.Counter("".join(name.partition("/")[:2]) for name in some)
+        folders = [(top, n * len(self) // len(some)) for top, n in tops.items() if top[-1] == "/"]
+        about = "" if len(some) == len(self) else "about "
+        facts = [
+            ("location", self._files.location),
+            ("files", f"{len(self):,}, {self._total_size()}"),
+            *[("first", name) for name in self.names[:1]],
+        ]
+        return markup.card(
+            "Source", facts, markup.bars([(t, n, f"{about}{n:,}") for t, n in folders])
+        )
+
+    def _total_size(self) -> str:
+        return format_size(self._files.sizes.sum(dtype=float))
 
 
-_One = str | os.PathLike[str] | Opened
+_One = str | os.PathLike[str] | Source
 Location = _One | Sequence[_One]
 # Windows answers a name with a wildcard in it with EINVAL.
 _NO_SUCH_PATH = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL
@@ -45,9 +121,27 @@ class _Absent(SourceError):
     """Nothing is at the path, as opposed to something that cannot be read."""
 
 
+def open(location: Location, *, encoding: str | None = None) -> Source:
+    """Open a folder, zip, tar or compressed tar, or a path into one, without extracting it.
+
+    A zip or plain tar can also be streamed from a URL. A list or glob of any of these is merged,
+    as if all had been extracted into one folder.
+    The format comes from the content, not the extension. `encoding` is that of the names in an
+    archive that does not say, such as ``"gbk"`` for a zip from Chinese Windows.
+
+    Example::
+
+        source = sk.open("competition.zip/train.zip/cat")
+        data = source.read(source.names[0])
+    """
+    if isinstance(location, Source):
+        return location
+    return Source(open_files(location, encoding))
+
+
 def open_files(location: Location, encoding: str | None = None) -> FileSet:
     """The files at whatever `sk.open` takes."""
-    if isinstance(location, Opened):
+    if isinstance(location, Source):
         return location.__streamkit_files__()
     if encoding is not None:
         encoding = codecs.lookup(encoding).name
@@ -55,7 +149,7 @@ def open_files(location: Location, encoding: str | None = None) -> FileSet:
     notes: list[str] = []
     count = 0
     for one in location if isinstance(location, list | tuple) else [location]:
-        opened = isinstance(one, Opened)
+        opened = isinstance(one, Source)
         for part in [open_files(one)] if opened else _sources(one, encoding, notes):
             if parts and not opened:
                 part.close()  # there may be more parts than descriptors

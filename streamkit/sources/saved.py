@@ -6,6 +6,7 @@ Indexes are saved as zips of arrays, and what cannot be read out of order where 
 import contextlib
 import json
 import os
+import re
 import shutil
 import zipfile
 from collections.abc import Callable, Iterator
@@ -35,6 +36,13 @@ Arrays = dict[str, np.ndarray]
 PIECE = 1 << 20
 _RESERVE = 32 << 20  # left free, so that the notebook can still be saved
 _ADVICE = "Free some space, or choose another scratch folder with sk.configure(home=...)."
+
+_DIGEST = "[0-9a-f]{32}"
+_UNFINISHED = r"(\.\d+-[0-9a-f]{8}\.tmp)?"  # as `atomic_write` names it
+_INDEX = re.compile(rf"{_DIGEST}\.index{_UNFINISHED}")
+_UNPACKED = re.compile(rf"({_DIGEST}\.{_DIGEST}(\.\d+)?\.(tar|member)|parts\.new){_UNFINISHED}")
+_PARTS = re.compile(rf"{_DIGEST}\.{_DIGEST}\.parts")
+_PART = re.compile(rf"{_DIGEST}-\d+")
 
 
 def load_or_build(address: str, identity: str, build: Callable[[], Index]) -> Index:
@@ -182,8 +190,7 @@ class InflatedParts:
             if not os.path.exists(path):
                 self._inflate(part, root, Path(path))
             with open(path, "rb", buffering=0) as file:
-                data = bytearray(count)
-                if files.read_into(file.fileno(), memoryview(data), offset) == count:
+                if len(data := files.read_at(file.fileno(), offset, count)) == count:
                     return data
             os.unlink(path)
             raise OSError("its copy there was cut short, and will be made again")
@@ -234,3 +241,19 @@ def require_room(location: str, out: BinaryIO, more: int) -> None:
             f"Unpacking {location} needs at least {format_size(out.tell() + needed)} in "
             f"{folder}, which has {format_size(out.tell() + free)} free. {_ADVICE}"
         )
+
+
+def indexes_in(folder: Path) -> Iterator[Path]:
+    """What `arrays_or_build` has written in its scratch folder."""
+    return _named(folder, _INDEX)
+
+
+def copies_in(folder: Path) -> Iterator[Path]:
+    """What `once` and `InflatedParts` have written in their scratch folder."""
+    yield from _named(folder, _UNPACKED)
+    for parts in _named(folder, _PARTS):
+        yield from _named(parts, _PART)
+
+
+def _named(folder: Path, name: re.Pattern[str]) -> Iterator[Path]:
+    return (path for path in folder.glob("*") if name.fullmatch(path.name))

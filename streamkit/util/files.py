@@ -78,6 +78,13 @@ def read_into(fd: int, buffer: memoryview, offset: int) -> int:
     return done
 
 
+def read_at(fd: int, offset: int, count: int) -> bytearray:
+    """`count` bytes from `offset`, or fewer at the end of the file."""
+    data = bytearray(count)
+    del data[read_into(fd, memoryview(data), offset) :]
+    return data
+
+
 def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
     """Write all of `data` at `offset`."""
     rest = memoryview(data)

@@ -3,7 +3,6 @@
 import argparse
 import codecs
 import contextlib
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,14 +15,6 @@ from streamkit.util.text import format_size
 if TYPE_CHECKING:
     from streamkit.records.columns.columns import Rows
     from streamkit.sources.fileset import FileSet
-
-_SCRATCH_FOLDERS = "index", "unpacked", "hub"
-_DIGEST = "[0-9a-f]{32}"
-_UNFINISHED = r"(\.\d+-[0-9a-f]{8}\.tmp)?"  # as `atomic_write` names it
-_INDEX = re.compile(rf"{_DIGEST}\.index{_UNFINISHED}")
-_UNPACKED = re.compile(rf"({_DIGEST}\.{_DIGEST}(\.\d+)?\.(tar|member)|parts\.new){_UNFINISHED}")
-_PARTS = re.compile(rf"{_DIGEST}\.{_DIGEST}\.parts")
-_PART = re.compile(rf"{_DIGEST}-\d+")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -142,12 +133,20 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _cache(args: argparse.Namespace) -> None:
+    from streamkit.downloads.hub import snapshot
     from streamkit.memory.cache import disk
+    from streamkit.sources import saved
 
     root = disk.folder()
     kept = [(file.size, file.label) for file in disk.listing(root)]
-    for folder in filter(None, map(settings.scratch, _SCRATCH_FOLDERS)):
-        if paths := _written(folder):
+    # Other programs may use these folders too.
+    written_in = {
+        "index": saved.indexes_in,
+        "unpacked": saved.copies_in,
+        "hub": snapshot.written_in,
+    }
+    for folder in filter(None, map(settings.scratch, written_in)):
+        if paths := set(filter(Path.is_file, written_in[folder.name](folder))):
             kept.append((sum(path.stat().st_size for path in paths), f"({folder.name})"))
         if args.action == "clear":
             for path in paths:
@@ -161,25 +160,6 @@ def _cache(args: argparse.Namespace) -> None:
         print(f"{format_size(size):>10}  {label}")
     where = root.parent if root else settings.home()
     print(f"{total:>10}  in {where}; the cache's budget is {format_size(disk.budget())}")
-
-
-def _written(folder: Path) -> set[Path]:
-    """Streamkit's own files in one scratch folder, which other programs may use too."""
-    from streamkit.downloads.hub import snapshot
-
-    if folder.name == "hub":
-        paths = list(snapshot.written_in(folder))
-    elif folder.name == "index":
-        paths = _named(folder, _INDEX)
-    else:
-        paths = _named(folder, _UNPACKED)
-        for parts in _named(folder, _PARTS):
-            paths += _named(parts, _PART)
-    return set(filter(Path.is_file, paths))
-
-
-def _named(folder: Path, name: re.Pattern[str]) -> list[Path]:
-    return [path for path in folder.glob("*") if name.fullmatch(path.name)]
 
 
 def _delete(path: Path, folder: Path) -> None:

@@ -29,13 +29,17 @@ from streamkit.records.field_records import FieldRecords
 from streamkit.records.fields import Field
 from streamkit.records.images import ImageRecords
 from streamkit.records.labels import joining, reading
-from streamkit.records.labels.catalog import Catalog, Labelling, class_list
+from streamkit.records.labels.catalog import (
+    Catalog,
+    Labelling,
+    class_list,
+    require_the_same_numbers,
+)
 from streamkit.records.matching import Matched, match_files
 from streamkit.records.records import Records
 from streamkit.records.stored import InColumn, InFiles
 from streamkit.sources import locate, surroundings
 from streamkit.sources.fileset import FileSet
-from streamkit.sources.merged import MergedReader
 from streamkit.sources.surroundings import is_cut_off_from_training, training_paths
 from streamkit.util.file_names import ALL, find_split, for_training, split_in
 from streamkit.util.names import Names
@@ -144,6 +148,49 @@ class _Opener:
 
     def records(self, split: str | None, labelling: Labelling) -> Records[Any]:
         found = self._open(self.source, split)
+        records = self._numbered(found, split, labelling)
+        own = records.catalog.classes
+        are_folders = isinstance(found, Files) and labelling.is_automatic
+        is_by_name = are_folders or _is_numbered_by_name(records.catalog, labelling)
+        if own and is_by_name and labelling.classes is None and not Repository.at(self.source):
+            for opener in self._possible_splits(found, split):
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    self._require_agreement(records, opener, labelling)
+        return records
+
+    def _possible_splits(
+        self, found: Files | Rows, split: str | None
+    ) -> list[Callable[[], Files | Rows]]:
+        """A way to open each split that lies beside `found` under a name unlike its own."""
+        if isinstance(found, Files):
+            splits = surroundings.possible_splits(found.files)
+            return [partial(_beside, found, paths) for paths in splits]
+        own = [storage.location for storage in found.storages] if split is None else []
+        return [partial(self._open, paths, None) for paths in surroundings.possibly_with(own)]
+
+    def _require_agreement(
+        self, own: Records[Any], open_other: Callable[[], Files | Rows], labelling: Labelling
+    ) -> None:
+        other = None
+        try:
+            theirs = self._numbered(other := open_other(), None, labelling)
+        except Exception as error:  # the user's function may raise anything for another dataset
+            names = other.files.names if isinstance(other, Files) else Names.of([])
+            folders = {part for name in names for part in name.split("/")[:-1]}
+            if labelling.is_automatic and folders.intersection(own.catalog.classes):
+                raise LabelError(
+                    f"{own.name} shares classes with a split beside it, whose numbers are unclear. "
+                    f"Pass classes= to both. {error}"
+                ) from None
+        else:
+            require_the_same_numbers(
+                own.catalog.classes, own.name, theirs.catalog.classes, theirs.name
+            )
+
+    def _numbered(
+        self, found: Files | Rows, split: str | None, labelling: Labelling
+    ) -> Records[Any]:
         records = self.make(found, labelling)
         own = records.catalog.classes
         if labelling.classes is not None or not _is_numbered_by_name(records.catalog, labelling):
@@ -213,11 +260,14 @@ class _Opener:
             is_a_file = found.storages and not Repository.at(self.source)
             paths = surroundings.in_training(found.storages[0].location) if is_a_file else []
             return self._open(paths, None) if paths else None
-        if parts := [surroundings.files_at(found.files, at) for at in training_paths(found.files)]:
-            files = FileSet(MergedReader(parts, parts[0].location)) if parts[1:] else parts[0]
-            return replace(found, files=files)
+        if paths := training_paths(found.files):
+            return _beside(found, paths)
         has_both = self.make_training and b"train" in found.files.names.blob.lower()
         return found if has_both else None
+
+
+def _beside(found: Files, paths: list[str]) -> Files:
+    return replace(found, files=surroundings.all_files_at(found.files, paths))
 
 
 def _is_numbered_by_name(catalog: Catalog, labelling: Labelling) -> bool:

@@ -14,7 +14,7 @@ from streamkit.decode.opening import blaming
 from streamkit.decode.roles import Role
 from streamkit.errors import LabelError, SampleError, SourceError
 from streamkit.memory.budget.making import expect
-from streamkit.records.boxes.finding import annotations_of
+from streamkit.records.boxes.finding import annotations_of, lacks_training_ids, possible_numberings
 from streamkit.records.boxes.table import AnnotationInfo, are_outside, masks_of
 from streamkit.records.columns.opening import Files
 from streamkit.records.labels.catalog import (
@@ -24,6 +24,7 @@ from streamkit.records.labels.catalog import (
     class_list,
     integer_labels,
     number_classes,
+    require_the_same_numbers,
 )
 from streamkit.records.labels.targets import one_spelling
 from streamkit.records.layout import find_images
@@ -31,6 +32,7 @@ from streamkit.records.records import Records
 from streamkit.records.stored import InFiles
 from streamkit.sources.storage import digest
 from streamkit.util.optional import require_package
+from streamkit.util.text import examples
 
 _EXTRAS = {"iscrowd": np.int64, "area": np.float32, "difficult": np.int64}
 _BACKGROUND = ("background", "bg")
@@ -41,6 +43,13 @@ _MOST_CELLS = 50_000_000
 def as_lists(samples: list[Any]) -> object:
     """A list of images and a list of targets, as torchvision's detectors take them."""
     return tuple(map(list, zip(*samples, strict=True)))
+
+
+def _in_label_order(names: dict[int, str]) -> list[str]:
+    """The names as a list, in which a label that has none is called by its number."""
+    if not names or min(names) < 0 or max(names) >= MOST_CLASSES:
+        return []
+    return [names.get(label, str(label)) for label in range(max(names) + 1)]
 
 
 class DetectionRecords(Records[bytes]):
@@ -74,11 +83,8 @@ class DetectionRecords(Records[bytes]):
         self.stored = {"image": InFiles(files, members)}
         self.decoders = {"image": DECODERS["image"]}
         self._labels, names = self._numbered(class_list(classes))
-        if classes is None and self._info.format == "Pascal VOC" and source.lacks_training:
-            raise LabelError(
-                f"{self.name} holds one split alone, which may lack some of the training split's "
-                "classes. Pass classes=train.classes."
-            )
+        if classes is None and self._info.format != "YOLO":
+            self._require_shared_numbers(names, source, annotations, encoding)
         keys = files.names.take(members)
         self.catalog = Catalog(keys, self._classes_held(len(names)), names)
 
@@ -141,6 +147,22 @@ class DetectionRecords(Records[bytes]):
         for warning in self._info.warnings:
             warnings.warn(f"{self.name}: {warning}", stacklevel=4)
 
+    def _require_shared_numbers(
+        self, own: list[str], source: Files, given: str | os.PathLike[str], encoding: str | None
+    ) -> None:
+        """Raise where another split may give one of these classes another number."""
+        is_coco = self._info.format == "COCO"
+        if lacks_training_ids(source, given) if is_coco else source.lacks_training:
+            raise LabelError(
+                f"{self.name} holds one split alone, whose classes, {examples(own)}, may have "
+                "other numbers in the training split. Pass classes=train.classes."
+            )
+        others = (
+            () if source.repository else possible_numberings(source, find_images, given, encoding)
+        )
+        for names, there in others:
+            require_the_same_numbers(own, self.name, _in_label_order(names), there)
+
     def _numbered(self, given: list[str] | None) -> tuple[np.ndarray, list[str]]:
         """Each object's label, and the names in label order."""
         labels, names = self._arrays["labels"], self._info.names
@@ -156,10 +178,7 @@ class DetectionRecords(Records[bytes]):
             found = [names[str(label)] for label in used]
             renumbered, _ = number_classes(found, list(map(one_spelling, given)), self.name)
             return renumbered[positions], given
-        numbers = list(map(int, names))
-        if not numbers or min(numbers) < 0 or max(numbers) >= MOST_CLASSES:
-            return labels, []
-        return labels, [names.get(str(label), str(label)) for label in range(max(numbers) + 1)]
+        return labels, _in_label_order({int(label): name for label, name in names.items()})
 
     def _refuse_objects_as_background(self, given: list[str] | None, used: np.ndarray) -> None:
         """Without names, ``classes=`` only says what each number is called, and shifts none."""

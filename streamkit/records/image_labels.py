@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import posixpath
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -12,7 +13,7 @@ import numpy as np
 
 from streamkit.decode import dicom
 from streamkit.decode.image import EXTENSIONS
-from streamkit.errors import LabelError, StreamkitError
+from streamkit.errors import LabelError, SourceError, StreamkitError
 from streamkit.records import layout
 from streamkit.records.boxes.places import stem_of
 from streamkit.records.labels import joining
@@ -35,6 +36,7 @@ GivenLabels: TypeAlias = (
 _TABLES = (".csv", ".tsv", ".jsonl", ".json", ".xlsx", ".parquet", ".txt")
 # How many of a source's tables are searched for labels that the user has overlooked.
 _MOST_TABLES = 8
+_PACKED_PAIR = re.compile(r"(\d{6,})\.(?P<image>0\.(png|npy)) \1\.(?P<label>1\.(json|npy))")
 
 
 def listed_images(source: Any) -> tuple[FileSet, np.ndarray] | None:
@@ -67,6 +69,7 @@ def label_images(
     if listed is not None:
         members = listed
     elif labelling.is_automatic:
+        _refuse_packed_samples(files)
         members, catalog = layout.by_folder(files, classes)
         if (catalog.targets < 0).all():
             _refuse_overlooked_tables(files, catalog.keys, labelling.encoding)
@@ -100,6 +103,17 @@ def _by_table(
     if doubt:
         warnings.warn(f"{doubt} The labels are now those of the class folders.", stacklevel=3)
     return picked, catalog
+
+
+def _refuse_packed_samples(files: FileSet) -> None:
+    """``sk.pack`` writes a dataset's pairs as two files each, of which the second is the label."""
+    if pair := _PACKED_PAIR.fullmatch(" ".join(files.names[:2])):
+        fields = {"image": f"{{key}}.{pair['image']}", "label": f"{{key}}.{pair['label']}"}
+        raise SourceError(
+            f"{files.location} holds samples as sk.pack writes them. Read it with "
+            f"sk.StreamDataset({files.location!r}, {fields}). For a zip that ImageDataset reads, "
+            "give sk.pack the images' folder in place of a dataset."
+        )
 
 
 def _refuse_overlooked_tables(files: FileSet, keys: Names, encoding: str | None) -> None:

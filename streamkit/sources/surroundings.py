@@ -3,23 +3,29 @@
 Paths here are relative to the source. One that begins with ``..`` may leave its archive.
 """
 
+import collections
 import contextlib
 import os
 import posixpath
 import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from streamkit.errors import SourceError
 from streamkit.sources import locate, patterns
 from streamkit.sources.fileset import FileSet
 from streamkit.sources.folders import FolderReader
 from streamkit.sources.index import is_litter, span
-from streamkit.sources.merged import parts_of
+from streamkit.sources.merged import MergedReader, parts_of
 from streamkit.util.file_names import split_at_end, split_in, without_split
 from streamkit.util.names import encode
 
 _HOST_OR_REPOSITORY = re.compile(r"hf://datasets/[^/]+/[^/]+|\w{2,}://[^/]*")
 _SHARDS = "part", "shard", "chunk", "batch", "file", "of", "p", "vol", "volume"
 _ARCHIVE = re.compile(r"\.(zip|tgz|tar(\.\w+)?)(?=/|$)", re.IGNORECASE)
+
+# The words and numbers of a name that tell one dataset from another.
+_Dataset = tuple[tuple[str, ...], tuple[str, ...]]
 
 
 def entries(source: FileSet, path: str) -> list[str]:
@@ -43,6 +49,12 @@ def files_at(source: FileSet, path: str) -> FileSet:
     if _leaves(inner) or is_packed:
         return locate.open_files(location_of(source, path))
     return FileSet(source.reader, inner, source.above)
+
+
+def all_files_at(source: FileSet, paths: list[str]) -> FileSet:
+    """The files of several folders or archives, such as a split's shards, as one source."""
+    parts = [files_at(source, path) for path in paths]
+    return FileSet(MergedReader(parts, parts[0].location)) if parts[1:] else parts[0]
 
 
 def file_at(source: FileSet, path: str) -> tuple[FileSet, int]:
@@ -73,26 +85,42 @@ def other_splits(source: FileSet) -> dict[str, str]:
 
     ``val.zip/images`` has ``train.zip/images``, and ``val-0.tar`` has every ``train-N.tar``.
     """
-    way_down: list[str] = []
-    for own, above in way_up(source):
-        found: dict[str, str] = {}
-        own_kind = split_in(_spaced(own))
-        # Above the folder that was opened, "pets_train" and "cars_test" are two datasets.
-        is_inside = not _leaves(_from_the_root(source, above))
-        beside = entries(source, above) if own_kind else []
-        alike = _counterparts(own, beside)
-        for name in beside:
-            is_related = (is_inside and name.endswith("/")) or name in alike
-            if is_related and (kind := split_in(_spaced(name))) and kind != own_kind:
-                split = f"{above}/{name.rstrip('/')}"
-                paths = _mirrored(source, split, way_down)
-                if not paths and len(way_down) == 1:
-                    paths = [split]
-                found.update(dict.fromkeys(paths, kind))
-        if found:
+    for level in _levels(source):
+        settled = {level.kinds[name] for name in level.counterparts}
+        # Within the folder that was opened, all splits are one dataset's, whatever their names.
+        is_inside = not _leaves(_from_the_root(source, level.above))
+        inner = [name for name, kind in level.kinds.items() if is_inside and kind not in settled]
+        names = level.counterparts + [name for name in inner if name.endswith("/")]
+        names = [name for name in names if level.kinds[name] != level.kind]
+        if found := {path: level.kinds[name] for name in names for path in level.paths(name)}:
             return found
-        way_down.insert(0, own)
     return {}
+
+
+def possible_splits(source: FileSet, opened: Iterable[str] = ()) -> list[list[str]]:
+    """Splits that may be used with the source, though names do not show it: each as its shards.
+
+    The source must number its classes as they do, or be refused. For ``val_sorted.zip`` that is
+    any training split. For ``train_clean.zip`` it is a ``val.zip`` that goes by ``train.zip``.
+    `opened` are the locations of further parts of the source.
+    """
+    for level in _levels(source, opened):
+        others = [name for name, kind in level.kinds.items() if kind != level.kind]
+        paired = [name for name in others if name in level.counterparts]
+        training = [name for name, kind in level.kinds.items() if kind == "train"]
+        trained = {level.datasets[name] for name in training}
+        if level.kind == "train":
+            names = [name for name in paired or others if level.datasets[name] in trained]
+        elif set(paired) & set(training):
+            names = []
+        else:
+            names = training or [name for name in others if name not in paired]
+        splits = collections.defaultdict(list)
+        for name in names:
+            splits[level.kinds[name], level.datasets[name], _shape(name)] += level.paths(name)
+        if names or paired:
+            return [paths for paths in splits.values() if paths]
+    return []
 
 
 def in_training(location: str) -> list[str]:
@@ -101,10 +129,18 @@ def in_training(location: str) -> list[str]:
     return [location_of(own, path) for path in training_paths(own)]
 
 
+def possibly_with(locations: list[str]) -> list[list[str]]:
+    """The `possible_splits` of the files of one split, by their full paths."""
+    if not locations or patterns.is_url(locations[0]):
+        return []
+    own = locate.some_files_of(locations[0], [])
+    return [[location_of(own, path) for path in one] for one in possible_splits(own, locations)]
+
+
 def training_paths(source: FileSet) -> list[str]:
     """The source's first counterpart in the training split, with its further shards."""
     paths = [path for path, kind in other_splits(source).items() if kind == "train"]
-    return [path for path in paths if re.sub(r"\d", "", path) == re.sub(r"\d", "", paths[0])]
+    return [path for path in paths if _shape(path) == _shape(paths[0])]
 
 
 def is_cut_off_from_training(location: str) -> bool:
@@ -113,19 +149,78 @@ def is_cut_off_from_training(location: str) -> bool:
     return bool(start and split_at_end(location[start.end() :]) not in (None, "train"))
 
 
-def _counterparts(own: str, beside: list[str]) -> list[str]:
-    """The entries that differ from `own` only in their split and their numbers.
+class _Level(NamedTuple):
+    """A folder or archive on the source's path that names a split, and the splits beside it.
 
-    An archive is like a folder. Where a split has the very numbers of `own`, as ``set2_train`` has
-    those of ``set2_val``, its entries with other numbers are another dataset's.
+    Attributes:
+        above: The path of what holds them all.
+        way_down: The rest of the source's path.
+        kinds: The kind of each one's split, by its name.
+        counterparts: Those whose names differ from its own only in split and shard.
     """
-    names = {entry: _spaced(_ARCHIVE.sub("", entry)) for entry in [own, *beside]}
-    words, numbers = without_split(names[own]), _numbers_of_dataset(names[own])
-    candidates = [entry for entry in beside if entry.endswith("/") or "." in entry]
-    alike = [entry for entry in candidates if without_split(names[entry]) == words]
-    twins = {entry for entry in alike if _numbers_of_dataset(names[entry]) == numbers}
-    settled = {split_in(names[entry]) for entry in twins}
-    return [entry for entry in alike if entry in twins or split_in(names[entry]) not in settled]
+
+    source: FileSet
+    above: str
+    way_down: list[str]
+    kind: str
+    kinds: dict[str, str]
+    datasets: dict[str, _Dataset]
+    counterparts: list[str]
+
+    def paths(self, name: str) -> list[str]:
+        """Where one of them has what the source is in its own split."""
+        split = f"{self.above}/{name.rstrip('/')}"
+        found = _mirrored(self.source, split, self.way_down)
+        return found or ([split] if len(self.way_down) == 1 else [])
+
+
+def _levels(source: FileSet, opened: Iterable[str] = ()) -> Iterator[_Level]:
+    """From the source outwards. Its own parts and their copies do not count as beside it."""
+    locations = [*opened, *(part.location for part in parts_of(source))]
+    parts = {_bare(name) for location in locations for name in re.split(r"[/\\]", location)}
+    way_down: list[str] = []
+    for own, above in way_up(source):
+        if own_kind := split_in(_spaced(own)):
+            parts.add(_bare(own))
+            beside = entries(source, above)
+            own_format = _format_of(f"{own}/" if f"{own}/" in beside else own)
+            kinds = {
+                name: kind
+                for name in beside
+                if _format_of(name) == own_format and (kind := split_in(_spaced(name)))
+                if kind != own_kind or _bare(name) not in parts
+            }
+            datasets = _datasets_of([own, *beside])
+            alike = [name for name in kinds if datasets[name] == datasets[own]]
+            yield _Level(source, above, way_down, own_kind, kinds, datasets, alike)
+        way_down = [own, *way_down]
+
+
+def _bare(name: str) -> str:
+    return _ARCHIVE.sub("", name).rstrip("/")
+
+
+def _shape(path: str) -> str:
+    """What the shards of one series have in common, and an unpacked copy of them has not."""
+    return re.sub(r"\d", "", path)
+
+
+def _format_of(name: str) -> str:
+    """A file's extension, or a slash for a folder or archive."""
+    return "/" if _bare(name) != name else posixpath.splitext(name)[1].lower()
+
+
+def _datasets_of(names: list[str]) -> dict[str, _Dataset]:
+    """What each name says apart from its split and shard. An archive is like a folder."""
+    spaced = {name: _spaced(_bare(name)) for name in names}
+    words = {name: tuple(without_split(spaced[name])) for name in names}
+    numbers = {name: re.findall(r"\d+", spaced[name]) for name in names}
+    # Shards count from 0 or 1, so "train_10" and "train_100" are two datasets.
+    series = {words[name] for name in names if any(int(one) < 2 for one in numbers[name])}
+    for name in names:
+        if words[name] in series or not split_in(spaced[name]):
+            numbers[name] = _numbers_of_dataset(spaced[name])
+    return {name: (words[name], tuple(numbers[name])) for name in names}
 
 
 def _numbers_of_dataset(name: str) -> list[str]:
@@ -154,7 +249,8 @@ def _mirrored(source: FileSet, split: str, way_down: list[str]) -> list[str]:
     own, names = way_down[0], entries(source, split)
     is_a_shard = own.endswith((".parquet", ".arrow", ".tar"))
     is_there = not is_a_shard and (own in names or f"{own}/" in names)
-    alike = [own] if is_there else [name.rstrip("/") for name in _counterparts(own, names)]
+    datasets = {} if is_there else _datasets_of([own, *names])
+    alike = [own] if is_there else [n.rstrip("/") for n in names if datasets[n] == datasets[own]]
     return [path for name in alike for path in _mirrored(source, f"{split}/{name}", way_down[1:])]
 
 

@@ -40,3 +40,8 @@ def examples(values: Sequence[object], most: int = 5) -> str:
 
 def _clip(text: str) -> str:
     return text if len(text) <= 120 else f"{text[:60]}...{text[-50:]}"
+
+
+def is_arrow_text(kind: object) -> bool:
+    """Whether this is one of Arrow's types for text."""
+    return str(kind) in ("string", "large_string", "string_view")

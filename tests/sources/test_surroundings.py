@@ -1,5 +1,9 @@
 """A class has one number in all splits, wherever they lie, or the error names ``classes=``."""
 
+import json
+import re
+from functools import partial
+
 import pyarrow as pa
 import pytest
 
@@ -31,8 +35,6 @@ def within(folder, names):
         ("train.zip", "val.zip", "data/{}/", "val.zip/data/val"),
         ("TrainImages.zip", "TestImages.zip", "", "TestImages.zip"),
         ("VOCtrainval_2007.zip", "VOCtest_2007.zip", "", "VOCtest_2007.zip"),
-        ("1_train", "2_val", "", "2_val"),
-        ("train_v2.zip", "val_v1.zip", "", "val_v1.zip"),
         ("TrainVal", "Test", "", "Test"),
         ("training", "valid.zip", "", "valid.zip"),
         ("train.zip", "val", "", "val"),
@@ -71,6 +73,105 @@ def test_every_shard_of_the_training_split_counts(tmp_path, name):
     write_zip(tmp_path / name.format("train", 2), images(TRAIN[1:]))
     val = write_zip(tmp_path / name.format("val", 1), images(VAL))
     assert sk.ImageDataset(val).targets.tolist() == [0, 2]
+
+
+# Each name holds the classes after its colon. The first is opened, and gives these labels or None.
+LAYOUTS = {
+    "ILSVRC_img_val_sorted.zip:ac ILSVRC_img_train.zip:abc": None,
+    "ILSVRC_img_train.zip:abc ILSVRC_img_val_sorted.zip:ac": [0, 1, 2],
+    "val_sorted:ab train:abc": [0, 1],
+    "imagenet_val:ac ILSVRC2012_img_train.zip:abc": None,
+    "flowers_val:xz cats_train:abc": [0, 1],
+    "flowers_val:xz flowers_train:xyz cats_train:abz": [0, 2],
+    "flowers_train:xz flowers_val:xz cats_train:abz cats_val:abz": [0, 1],
+    "2_val:ac 1_train:abc": None,
+    "val_v1.zip:ac train_v2.zip:abc": None,
+    "val_10:bc train_10:bc train_100:abc": [0, 1],
+    "val_10:bc train_100:abc": None,
+    "val2017:ac train2017:ac train2014:abc": [0, 1],
+    "val.zip:ac train-part1.zip:ab train-part2.zip:c": None,
+    "val.zip:ab train-part1.zip:a train-part2.zip:bc": [0, 1],
+    "test_hard:abc train:ac val:ac": None,
+    "test:ac val:ac train_images:abc": None,
+    "test_public:ac val_private:abc": None,
+    "train_clean:ac train:abc val:ac": None,
+    "train_big:abc train:ac val:ac": None,
+    "val:ac train:ac train_big:abc": [0, 1],
+    "train-1.zip:bc train-0.zip:ab val-0.zip:c": None,
+    "train_v1:bc train_v2:abc": [0, 1],
+    "train:abc train.zip:abc val.zip:ac": [0, 1, 2],
+    "holdout_val/images:ac training_set/images:abc": None,
+    "Validation Data:ac Training Images.zip:abc": None,
+    "val (1).zip:ac train.zip:abc": [0, 2],
+}
+
+
+@pytest.mark.parametrize("labels", ["auto", folder_of])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_splits_with_unlike_names_agree_or_are_refused(tmp_path, layout, labels):
+    splits = dict(re.findall(r" ?(.+?):(\w+)", layout))
+    for at, (name, classes) in enumerate(splits.items()):
+        write = write_zip if name.endswith(".zip") else write_folder
+        write(tmp_path / name, images(f"{one}/{at}.png" for one in classes))
+    opened = tmp_path / next(iter(splits))
+    if LAYOUTS[layout] is not None:
+        assert sk.ImageDataset(opened, labels=labels).targets.tolist() == LAYOUTS[layout]
+        return
+    with pytest.raises(sk.LabelError, match=r"would be \d in one and \d in the other.*classes="):
+        sk.ImageDataset(opened, labels=labels)
+    assert sk.ImageDataset(opened, labels=labels, classes=list("cba")).targets[-1] == 0
+
+
+def test_an_unlike_split_whose_classes_are_unclear(tmp_path):
+    write_folder(tmp_path / "train_set", images(TRAIN) | {"notes/a.txt": b""})
+    with pytest.raises(sk.LabelError, match="classes=.*notes"):
+        sk.ImageDataset(write_folder(tmp_path / "val", images(VAL)))
+    (tmp_path / "cars_train.zip").write_bytes(b"PK")
+    other = write_folder(tmp_path / "buses_val", images(["x/1.png", "y/1.png"]))
+    assert sk.ImageDataset(other).classes == ["x", "y"]
+
+
+def test_tables_and_parquet_with_unlike_names(tmp_path):
+    files = {"train.csv": b"id,y\n1,a\n2,b", "val_fixed.csv": b"id,y\n2,b"}
+    files |= {"test_a.csv": b"id,y\n1,a", "train.parquet": parquet(pa.table({"y": ["a", "b"]}))}
+    files |= {"dev_clean.parquet": parquet(pa.table({"y": ["b"]}))}
+    root = write_folder(tmp_path / "data", images(["1.png", "2.png"]) | files)
+    with pytest.raises(sk.LabelError, match="train.csv.*classes="):
+        sk.ImageDataset(root, labels="val_fixed.csv")
+    with pytest.raises(sk.LabelError, match="train.parquet.*classes="):
+        sk.StreamDataset(root / "dev_clean.parquet", target="y")
+    with pytest.warns(UserWarning, match="no row"):
+        assert sk.ImageDataset(root, labels="test_a.csv").targets.tolist() == [0]
+
+
+def coco_of(*names):
+    """One image with a box of the last class. The ids count from 1, as each export's do."""
+    content = {
+        "images": [{"id": 1, "file_name": "1.png"}],
+        "annotations": [{"image_id": 1, "category_id": len(names), "bbox": [0, 0, 2, 2]}],
+        "categories": [{"id": id_, "name": name} for id_, name in enumerate(names, 1)],
+    }
+    return json.dumps(content).encode()
+
+
+def test_coco_ids_are_not_trusted_without_the_training_split(tmp_path):
+    for name, classes in {"train": CLASSES, "val": ["ant", "cat"], "test_b": ["cat"]}.items():
+        write_zip(tmp_path / f"{name}.zip", images(["1.png"]) | {"boxes.json": coco_of(*classes)})
+        (tmp_path / f"{name}.json").write_bytes(coco_of(*classes))
+    pictures = write_folder(tmp_path / "pictures", images(["1.png"]))
+    with hosting(tmp_path) as host:
+        train = sk.DetectionDataset(f"{host.url}/train.zip")
+        beside = sk.DetectionDataset(f"{host.url}/val.zip", annotations=tmp_path / "val.json")
+        assert beside[0][1]["labels"].tolist() == [3]
+        for make in (
+            partial(sk.DetectionDataset, f"{host.url}/val.zip"),
+            partial(sk.DetectionDataset, pictures, annotations=f"{host.url}/val.json"),
+            partial(sk.DetectionDataset, tmp_path / "test_b.zip"),
+            partial(sk.DetectionDataset, pictures, annotations=tmp_path / "test_b.json"),
+        ):
+            with pytest.raises(sk.LabelError, match="classes="):
+                make()
+            assert make(classes=train.classes)[0][1]["labels"].tolist() == [3]
 
 
 def test_a_damaged_split_beside_it_needs_classes(tmp_path):

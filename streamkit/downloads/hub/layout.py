@@ -1,6 +1,7 @@
 """Which of a repository's files make up each config and split, by the Hub's own rules."""
 
 import collections
+import itertools
 import posixpath
 import re
 import warnings
@@ -251,8 +252,19 @@ def _files_by_names(data: list[str], prefix: str) -> HubLayout:
         layout = _leaving_out(splits, samples)
         # A photograph called "train" among many is no split.
         if splits and len(layout.left_out) <= max(_ILLUSTRATIONS, len(samples) // 2):
-            return layout
+            return layout._replace(mixed=_unheeded(splits, wrapper.removeprefix(prefix), prefix))
     return HubLayout({"train": data}, is_divided=False)
+
+
+def _unheeded(splits: Splits, wrapper: str, prefix: str) -> str | None:
+    """A sample that ``datasets`` would not set apart in its split, if there is one."""
+    is_in_several = len({mention.split for mention in _mentions(wrapper)}) > 1
+    for split, names in splits.items() if list(splits) != ["train"] else ():
+        for name in itertools.filterfalse(is_note, names):
+            heeded = map(_KEYWORDS.get, _HEEDED_KEYWORD.findall(name.removeprefix(prefix)))
+            if is_in_several or (split in _KEYWORDS and _KEYWORDS[split] not in heeded):
+                return name
+    return None
 
 
 def _leaving_out(splits: Splits, samples: list[str]) -> HubLayout:

@@ -229,7 +229,7 @@ def _relabelled(
         names = {id_: str(id_) for id_ in unknown}
     splits = {where: _classes(categories, where) or names}
     for other in _other_splits(document, request):
-        splits[other.location] = _classes_in(other, request.encoding)
+        splits[other.location] = classes_in(other, request.encoding)
     shared = _numbering([splits[one] for one in sorted(splits, key=_training_first)])
     label_of = {name: label for label, name in shared.items()}
     labels = [
@@ -258,7 +258,7 @@ def _classes(categories: list[Parsed], where: str) -> Categories:
     return _names_by_id(children + [one for one in categories if one["name"] not in names], where)
 
 
-def _classes_in(document: Document, encoding: str | None) -> Categories:
+def classes_in(document: Document, encoding: str | None) -> Categories:
     """Parses only the categories, since the rest of another split's file may be huge."""
     text = document.text(encoding)
     for key in re.finditer(r'"categories"\s*:\s*(?=\[\s*\{)', text):

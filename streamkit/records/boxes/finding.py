@@ -3,11 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from streamkit.errors import SourceError
+from streamkit.errors import SourceError, StreamkitError
 from streamkit.records.boxes import coco, places, table, voc, yolo
 from streamkit.records.boxes.places import Document, NoSuchSplit, Request
 from streamkit.records.columns.opening import Files
@@ -15,7 +15,8 @@ from streamkit.sources import locate, saved, surroundings
 from streamkit.sources.fileset import FileSet
 from streamkit.sources.merged import parts_of
 from streamkit.sources.storage import digest
-from streamkit.util.file_names import SPLITS
+from streamkit.util.file_names import SPLITS, split_along
+from streamkit.util.names import Names
 from streamkit.util.text import examples
 
 _PART_OF_AN_EXPORT = re.compile(
@@ -69,6 +70,39 @@ def annotations_of(
     around = [one.read() for one in above], their_versions
     identity = digest(table.VERSION, address, versions, version, source.split, around)
     return saved.arrays_or_build(address, identity, build), identity
+
+
+def possible_numberings(
+    source: Files,
+    find_images: Callable[[FileSet], np.ndarray],
+    annotations: str | os.PathLike[str],
+    encoding: str | None,
+) -> Iterator[tuple[dict[int, str], str]]:
+    """The names by label in each split beside this one that has an unlike name, and its place."""
+    files, given = source.files, os.fsdecode(annotations)
+    if given.lower().endswith(".json"):
+        for path, *_ in surroundings.possibly_with([_document(files, given)[0].location]):
+            with contextlib.suppress(StreamkitError):
+                names = coco.classes_in(_document(files, path)[0], encoding)
+                yield {id_: name for id_, name in names.items() if isinstance(id_, int)}, path
+        return
+    kind = given if given.lower() in FORMATS else "auto"
+    for paths in surroundings.possible_splits(files):
+        with contextlib.suppress(StreamkitError):  # it has no annotations
+            other = Files(surroundings.all_files_at(files, paths), None)
+            arrays, _ = annotations_of(other, find_images, kind, False, encoding)
+            stated = table.AnnotationInfo.of(arrays).names or {}
+            yield {int(label): name for label, name in stated.items()}, other.files.location
+
+
+def lacks_training_ids(source: Files, annotations: str | os.PathLike[str]) -> bool:
+    """Whether a split's COCO file comes from a server without that of the training split."""
+    files, given = source.files, os.fsdecode(annotations)
+    if given.lower().endswith(".json") and files.find(given) < 0 and not source.repository:
+        return surroundings.is_cut_off_from_training(_document(files, given)[0].location)
+    fetched = (source.beside or files).names if source.repository else Names.of([])
+    of_all = (split_along(name) in (None, "train") for name in fetched if name.endswith(".json"))
+    return source.lacks_training and not any(of_all) and not surroundings.training_paths(files)
 
 
 def _of_other_splits(document: Document | None, notes: FileSet) -> tuple[list[Document], list[str]]:

@@ -26,7 +26,7 @@ from streamkit.sources.storage import digest, read_exactly
 from streamkit.util.names import Names, narrow
 from streamkit.util.optional import require_package
 from streamkit.util.parsing import Parsed, blaming
-from streamkit.util.text import examples
+from streamkit.util.text import examples, is_arrow_text
 
 # Text that takes no more bytes a row than this is kept in RAM.
 _SHORT = 256
@@ -73,12 +73,12 @@ def _column(file: GroupedFile, field: Arrow, own: Features, card: Features) -> C
     if is_file or "binary" in str(kind).partition("<")[0]:
         return _Files(file, (field.name, "bytes") if is_file else (field.name,), card or own)
     written, names = _class_names(own) or [], _class_names(card) or _class_names(own)
-    holds_text = _is_text(getattr(kind, "value_type", kind))
-    reader = _NumberedText if names and holds_text else _Text if _is_text(kind) else _Cells
+    holds_text = is_arrow_text(getattr(kind, "value_type", kind))
+    reader = _NumberedText if names and holds_text else _Text if is_arrow_text(kind) else _Cells
     column = reader(file, (field.name,))
     column.class_names = names
     is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-    if is_number or (_is_text(kind) and names):
+    if is_number or (is_arrow_text(kind) and names):
         column.kind = Kind.SCALAR
     # A card may rename a class, but a name that has moved leaves two readings of the numbers.
     known = set(names or ())
@@ -94,10 +94,6 @@ def _column(file: GroupedFile, field: Arrow, own: Features, card: Features) -> C
 def _decoded(kind: Arrow) -> Arrow:
     """The type of the values, if `kind` is that of a dictionary."""
     return kind.value_type if require_package("pyarrow").types.is_dictionary(kind) else kind
-
-
-def _is_text(kind: Arrow) -> bool:
-    return str(kind) in ("string", "large_string", "string_view")
 
 
 class _Cells(Column):
@@ -241,7 +237,7 @@ class _Files(_Cells):
         self._paths: _Cells | None = None
         if len(leaf) > 1:
             record = file.schema.field(leaf[0]).type
-            is_text = _is_text(_decoded(record.field("path").type))
+            is_text = is_arrow_text(_decoded(record.field("path").type))
             self._paths = (_Text if is_text else _Cells)(file, (leaf[0], "path"))
         self._extents: dict[int, np.ndarray | None] = {}
         self._stated = {"Image": Kind.IMAGE, "Audio": Kind.AUDIO}.get(str(feature.get("_type")))

@@ -120,6 +120,21 @@ def number_classes(
     return np.fromiter(map(number.__getitem__, found), np.int64, len(found)), names
 
 
+def require_the_same_numbers(
+    own: Sequence[str], where: str, theirs: Sequence[str], there: str
+) -> None:
+    """Raise if a class would have two numbers in two splits that may or may not belong together."""
+    number = {name: label for label, name in enumerate(theirs)}
+    for label, name in enumerate(own):
+        if number.get(name, label) != label:
+            raise LabelError(
+                f"{where} has the classes {examples(own)}, and {there} has "
+                f"{examples(theirs)}, so {name!r} would be {label} in one and {number[name]} in "
+                "the other. Their names do not show whether they are splits of one dataset. If so, "
+                "pass both the same classes=. If not, pass this one's own as classes=."
+            )
+
+
 def number_labels(
     found: Sequence[str], classes: Classes | None, where: str
 ) -> tuple[np.ndarray, list[str]]:

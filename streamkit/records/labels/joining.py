@@ -1,5 +1,7 @@
 """Joining a label table to files."""
 
+import contextlib
+import itertools
 import os
 import re
 import warnings
@@ -9,11 +11,16 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from streamkit.errors import LabelError
-from streamkit.records.labels.catalog import Catalog, Labelling, TargetColumns
+from streamkit.errors import LabelError, StreamkitError
+from streamkit.records.labels.catalog import (
+    Catalog,
+    Labelling,
+    TargetColumns,
+    require_the_same_numbers,
+)
 from streamkit.records.labels.guessing import doubt_about
 from streamkit.records.labels.ids import ABSENT, AMBIGUOUS, Matcher
-from streamkit.records.labels.reading import TableSource, load, of_training
+from streamkit.records.labels.reading import TableSource, load, of_training, read_table
 from streamkit.records.labels.table import Table, to_numbers
 from streamkit.records.labels.targets import (
     blank,
@@ -22,7 +29,9 @@ from streamkit.records.labels.targets import (
     encode_columns,
     kind_and_column,
 )
+from streamkit.sources import locate
 from streamkit.sources.fileset import FileSet
+from streamkit.sources.surroundings import possibly_with
 from streamkit.util.names import Names
 from streamkit.util.text import examples
 
@@ -59,6 +68,8 @@ def join(
     columns = _named(read, is_headless, where)
     typed = {n: read.typed[i] for i in read.typed for n in columns if columns[n] is read.columns[i]}
     keyed = {name: cells for name, cells in columns.items() if name not in typed} or columns
+    of_features = [find_column(columns, name, where) for name in labelling.features]
+    keyed = {n: c for n, c in keyed.items() if not any(c is one for one in of_features)} or keyed
     ids = _infer_key(keyed, matcher, where) if key is None else find_column(columns, key, where)
     others = {n: c for n, c in columns.items() if c is not ids and not _UNNAMED.fullmatch(n)}
     features = [spelling_of(others, name, where) for name in labelling.features]
@@ -105,7 +116,9 @@ def join(
             shared = (
                 encode(labels.take(np.flatnonzero(~empty)), classes=None)[1] if drop else own[1]
             )
-            shared = _as_in_training(shared, where, labelling.encoding, is_headless, name, kind)
+            column = _LabelColumn(name, kind, is_headless, labelling.encoding)
+            shared = column.as_in_training(shared, where)
+            column.require_agreement(shared, where)
             if shared != own[1]:
                 own = encode(labels.take(rows), classes=shared)
         catalog = Catalog(keys, *own)
@@ -151,26 +164,43 @@ def _are_nested(values: np.ndarray) -> bool:
     return any(isinstance(value, list | tuple | dict | np.ndarray) for value in values)
 
 
-def _as_in_training(
-    own: list[str], where: str, encoding: str | None, is_headless: bool, name: str, kind: str
-) -> list[str]:
-    """The classes in the column `name` of the training split's table. Without one, `own`."""
-    try:
-        if (found := of_training(where, encoding)) is None:
-            return own
-        table, path = found
-        cells = find_column(_named(table, is_headless, path), name, path)
+class _LabelColumn(NamedTuple):
+    """The column that holds the labels, as it is sought in the tables of other splits."""
+
+    name: str
+    kind: str
+    is_headless: bool
+    encoding: str | None
+
+    def classes_in(self, table: Table, path: str) -> list[str]:
+        cells = find_column(_named(table, self.is_headless, path), self.name, path)
         lists = [one for at, one in table.typed.items() if table.columns[at] is cells]
         labels = lists[0] if lists and _are_nested(lists[0]) else cells
-        theirs = encode_column(labels, name, kind, None, path, separator=table.separator)[1]
-        if unknown := sorted(set(own) - set(theirs)):
-            raise LabelError(f"{path} lacks the classes {examples(unknown)}.")
-    except LabelError as error:
-        raise LabelError(
-            f"The classes of {where} cannot be numbered as in the training split: {error} Pass "
-            "classes= the same list to every split."
-        ) from None
-    return theirs
+        return encode_column(labels, self.name, self.kind, None, path, separator=table.separator)[1]
+
+    def as_in_training(self, own: list[str], where: str) -> list[str]:
+        """The classes of the training split's table. Without one, `own`."""
+        try:
+            if (found := of_training(where, self.encoding)) is None:
+                return own
+            theirs = self.classes_in(*found)
+            if unknown := sorted(set(own) - set(theirs)):
+                raise LabelError(f"{found[1]} lacks the classes {examples(unknown)}.")
+        except LabelError as error:
+            raise LabelError(
+                f"The classes of {where} cannot be numbered as in the training split: {error} Pass "
+                "classes= the same list to every split."
+            ) from None
+        return theirs
+
+    def require_agreement(self, own: list[str], where: str) -> None:
+        """Raise if a table that may be another split's gives a class another number."""
+        for path in itertools.chain(*possibly_with([where] if "." in where else [])):
+            theirs: list[str] = []
+            with contextlib.suppress(StreamkitError):  # it has no such labels
+                table = read_table(locate.read_file(path), path, self.encoding)
+                theirs = self.as_in_training(self.classes_in(table, path), path)
+            require_the_same_numbers(own, where, theirs, path)
 
 
 def _require_agreement(picked: np.ndarray, keys: Names, columns: list[Names], where: str) -> None:

@@ -19,7 +19,7 @@ from streamkit.sources import locate, surroundings
 from streamkit.sources.fileset import FileSet
 from streamkit.util.names import Names
 from streamkit.util.optional import require_package
-from streamkit.util.text import decode_text, examples
+from streamkit.util.text import decode_text, examples, is_arrow_text
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -30,7 +30,6 @@ TableSource: TypeAlias = "str | os.PathLike[str] | DataFrame | Mapping[Any, obje
 # Far above any table whose cells would fit in a notebook's RAM.
 _LARGEST = 1 << 30
 
-_TEXT = "string", "large_string"
 _CONSTANTS = {"Infinity": "inf", "-Infinity": "-inf", "NaN": "nan"}
 
 
@@ -133,7 +132,7 @@ def _parquet(data: bytes, where: str) -> Table:
     arrow, parquet = require_package("pyarrow"), require_package("pyarrow.parquet")
     try:
         schema = parquet.read_schema(arrow.BufferReader(data))
-        texts = [one.name for one in schema if str(one.type) in _TEXT]
+        texts = [one.name for one in schema if is_arrow_text(one.type)]
         table = parquet.ParquetFile(arrow.BufferReader(data), read_dictionary=texts).read()
     except (arrow.ArrowException, OSError) as error:
         raise LabelError(f"{where} cannot be read as Parquet ({error}). Get a new copy.") from None
@@ -143,7 +142,7 @@ def _parquet(data: bytes, where: str) -> Table:
 
 def _cells_of(column: "ChunkedArray") -> Sequence[object]:
     """A Parquet column's cells. Repeats of a text share their bytes, as they do in the file."""
-    if str(getattr(column.type, "value_type", "")) not in _TEXT or not len(column):
+    if not is_arrow_text(getattr(column.type, "value_type", None)) or not len(column):
         return column.to_pylist()
     if not hasattr(coded := column.combine_chunks(), "dictionary"):  # but lists of text
         return column.to_pylist()

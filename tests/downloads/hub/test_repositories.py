@@ -220,6 +220,16 @@ def test_splits_that_datasets_would_mix_are_refused_by_name(hub, path):
         sk.ImageDataset(ADDRESS, split="train")
 
 
+@pytest.mark.parametrize("folder", ["T{}", "data/split=t{}", "train_test_split/t{}"])
+def test_so_are_such_splits_of_loose_images(hub, folder):
+    parts = {"rain": ["a/0.png", "b/1.png"], "est": ["b/2.png"]}
+    hub.push(images(f"{folder.format(end)}/{name}" for end in parts for name in parts[end]))
+    with pytest.raises(sk.SourceError, match=r"est/b/2.png.*end the address with /\*\*"):
+        sk.ImageDataset(ADDRESS, split="train")
+    assert sk.ImageDataset(f"{ADDRESS}/**", split="train").targets.tolist() == [0, 1]
+    assert sk.ImageDataset(f"{ADDRESS}/**", split="test").targets.tolist() == [1]
+
+
 def test_a_class_called_train_does_not_hide_the_others(hub):
     hub.push(images([f"{name}/{n}.png" for name in ("car", "train") for n in range(3)]))
     with pytest.warns(UserWarning, match="left out 3 files that are in no split"):

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import posixpath
-import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -36,7 +35,8 @@ GivenLabels: TypeAlias = (
 _TABLES = (".csv", ".tsv", ".jsonl", ".json", ".xlsx", ".parquet", ".txt")
 # How many of a source's tables are searched for labels that the user has overlooked.
 _MOST_TABLES = 8
-_PACKED_PAIR = re.compile(r"(\d{6,})\.(?P<image>0\.(png|npy)) \1\.(?P<label>1\.(json|npy))")
+# The endings of a sample's files in WebDataset, and of a pair that ``sk.pack`` wrote.
+_IMAGE_AND_LABEL = (EXTENSIONS, (".cls",)), ((".0.png", ".0.npy"), (".1.json", ".1.npy"))
 
 
 def listed_images(source: Any) -> tuple[FileSet, np.ndarray] | None:
@@ -69,7 +69,7 @@ def label_images(
     if listed is not None:
         members = listed
     elif labelling.is_automatic:
-        _refuse_packed_samples(files)
+        _refuse_a_file_for_each_label(files)
         members, catalog = layout.by_folder(files, classes)
         if (catalog.targets < 0).all():
             _refuse_overlooked_tables(files, catalog.keys, labelling.encoding)
@@ -105,15 +105,21 @@ def _by_table(
     return picked, catalog
 
 
-def _refuse_packed_samples(files: FileSet) -> None:
-    """``sk.pack`` writes a dataset's pairs as two files each, of which the second is the label."""
-    if pair := _PACKED_PAIR.fullmatch(" ".join(files.names[:2])):
-        fields = {"image": f"{{key}}.{pair['image']}", "label": f"{{key}}.{pair['label']}"}
-        raise SourceError(
-            f"{files.location} holds samples as sk.pack writes them. Read it with "
-            f"sk.StreamDataset({files.location!r}, {fields}). For a zip that ImageDataset reads, "
-            "give sk.pack the images' folder in place of a dataset."
-        )
+def _refuse_a_file_for_each_label(files: FileSet) -> None:
+    """Raise for samples as WebDataset and ``sk.pack`` write them, unless they lie in folders."""
+    if len({posixpath.dirname(name) for name in (*files.names[:1], *files.names[-1:])}) != 1:
+        return
+    folder, name = posixpath.split(files.names[len(files) // 2])
+    key = posixpath.join(folder, name.partition(".")[0])
+    for endings in _IMAGE_AND_LABEL:
+        found = [[end for end in some if files.find(key + end) >= 0] for some in endings]
+        if all(found):
+            fields = {"image": f"{{key}}{found[0][0]}", "label": f"{{key}}{found[1][0]}"}
+            raise SourceError(
+                f"{files.location} has each label in a file of its own, such as "
+                f"{key + found[1][0]!r}. Read it with sk.StreamDataset({files.location!r}, "
+                f"{fields}), or pass labels=None for no labels."
+            )
 
 
 def _refuse_overlooked_tables(files: FileSet, keys: Names, encoding: str | None) -> None:

@@ -115,7 +115,7 @@ def possible_splits(source: FileSet, opened: Iterable[str] = ()) -> list[list[st
             names = []
         else:
             names = training or [name for name in others if name not in paired]
-        splits = collections.defaultdict(list)
+        splits = collections.defaultdict[tuple[str, _Dataset, str], list[str]](list)
         for name in names:
             splits[level.kinds[name], level.datasets[name], _shape(name)] += level.paths(name)
         if names or paired:

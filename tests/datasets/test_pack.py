@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import streamkit as sk
-from tests.data import Made, class_images, picture, write_folder
+from tests.data import Made, class_images, images, picture, write_folder
 from tests.forks import in_a_child
 
 
@@ -43,6 +44,16 @@ def test_samples_read_back(tmp_path):
         assert np.array_equal(got["x"], samples[i]["x"]) and got["x"].dtype == np.float32
         assert np.array_equal(got["img"].permute(1, 2, 0), picture(i))
         assert (got["meta"], got["raw"], got["key"]) == ({"n": i}, b"r", f"{i:06}")
+
+
+@pytest.mark.parametrize("transform", [None, np.array])
+def test_a_packed_image_dataset_names_the_line_that_reads_it(tmp_path, transform):
+    data = sk.ImageDataset(write_folder(tmp_path / "in", images(["a/1.png", "b/2.png"])), transform)
+    with pytest.raises(sk.SourceError) as caught:
+        sk.ImageDataset(sk.pack(data, tmp_path / "data.zip"))
+    packed = eval(re.search(r"sk\.StreamDataset\(.*\}\)", str(caught.value))[0])
+    assert [sample["label"] for sample in packed] == [0, 1]
+    assert np.array_equal(packed[1]["image"], data[1][0])
 
 
 def test_member_names(tmp_path):

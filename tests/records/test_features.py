@@ -71,6 +71,11 @@ def test_a_feature_is_never_the_label(make):
         make(target="smokes")
 
 
+def test_a_feature_is_never_the_id(make):
+    data = make(features=["visits"], visits=list(range(11, -1, -1)), target=False)
+    assert data[0][1].tolist() == [11]
+
+
 def test_text_and_unknown_columns_are_refused(make):
     with pytest.raises(sk.LabelError, match="'sex'.*'male'.*get_dummies"):
         make(features=["sex", *COLUMNS], sex=["male", "female"] * 6)

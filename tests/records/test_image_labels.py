@@ -233,6 +233,14 @@ def test_images_are_not_unlabelled_beside_their_table(tmp_path, table):
     assert sk.ImageDataset(root, labels=None).targets.tolist() == [-1, -1]
 
 
+def test_nor_beside_a_file_for_each_label(tmp_path):
+    labels = {"a.cls": b"1", "b.cls": b"0", "c.cls": b"1"}
+    shard = write_zip(tmp_path / "shard.zip", images(NAMES) | labels)
+    with pytest.raises(sk.SourceError, match=r"StreamDataset.*'\{key\}.png'.*'\{key\}.cls'"):
+        sk.ImageDataset(shard)
+    assert len(sk.ImageDataset(shard, labels=None)) == 3
+
+
 @pytest.mark.parametrize("table", ["sample_submission.csv", "train.csv", "test/prices.csv"])
 def test_a_table_about_something_else_leaves_images_unlabelled(tmp_path, table):
     rows = b"id,y\nq,1\nr,2" if "prices" in table else b"id,y\na,0\nb,0"

@@ -27,6 +27,7 @@ _NO_DATA = re.compile(
     r"|(^|/)(dataset_infos?|dataset_dict|state|config)\.json$"
 )
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]*")
+_COCO = re.compile(r"(coco|instances|annotations)[^/]*\.json$")
 _SAVED = re.compile(r"([^/]+)/data-\d{5}-of-\d{5}\.arrow")
 # In the order in which ``datasets`` gathers their files.
 _KEYWORDS = {
@@ -52,7 +53,7 @@ class HubLayout(NamedTuple):
 
     Attributes:
         is_divided: False where nothing names a split, so that all files count as "train".
-        notes: Annotations and tables that lie in no split, and may describe any.
+        notes: Annotations and tables that lie in no split, and others that every split needs.
         left_out: Other files that lie in no split.
         features: What the card says of the columns.
         faults: Why a split cannot be read, for those that cannot.
@@ -196,7 +197,9 @@ def _with_notes(layout: HubLayout, data: list[str]) -> HubLayout:
     placed = set().union(*layout.splits.values())
     if all(name.lower().endswith(ROW_FILES) for name in placed):
         return layout
-    return layout._replace(notes=[name for name in data if name not in placed and is_note(name)])
+    notes = [name for name in data if name not in placed and is_note(name)]
+    # The training split's COCO file decides the ids of the others.
+    return layout._replace(notes=notes + list(filter(_COCO.search, layout.splits.get("train", ()))))
 
 
 def is_note(name: str) -> bool:

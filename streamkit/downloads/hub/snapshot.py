@@ -105,7 +105,7 @@ class Snapshot:
         """Download any of `names` that is missing. A file gets its name only once it is whole."""
         try:
             self._remember()
-            missing = list(filter(self._lacks, names))
+            missing = list(filter(self._lacks, dict.fromkeys(names)))
         except OSError as error:
             raise DownloadError(
                 f"Could not save {self.repository} in {self.folder}: {error.strerror or error}. "

@@ -2,8 +2,10 @@
 
 import inspect
 import operator
+import os
 import pickle
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, SupportsIndex, TypeVar, cast
 
@@ -25,6 +27,8 @@ from streamkit.errors import LabelError, SampleError
 from streamkit.memory.budget import registry
 from streamkit.records.labels.catalog import Catalog
 from streamkit.records.lengths import LengthsBy
+from streamkit.transforms.adapters import ADAPTERS
+from streamkit.transforms.randomness import ProcessDraws
 from streamkit.transforms.settings import settings_of
 from streamkit.transforms.step import Transform
 from streamkit.util import progress
@@ -418,3 +422,19 @@ def fixed_when_made(dataset: BaseDataset, name: str) -> AttributeError:
 def has_own_getitem(dataset: BaseDataset) -> bool:
     """Whether a subclass has its own ``__getitem__``, which nothing may bypass."""
     return type(dataset).__getitem__ is not BaseDataset.__getitem__
+
+
+def _find_transforms_for_workers() -> None:
+    """Search the heap before a plain ``DataLoader`` forks, and not in every worker of each epoch.
+
+    The workers must reseed every transform, and a search of their own copies the whole heap.
+    """
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    if "torch.utils.data.dataloader" in callers:
+        pipelines = (one for one in registry.datasets if isinstance(one, Pipeline))
+        if any(one.may_draw_from_libraries() for one in pipelines):
+            ProcessDraws(ADAPTERS)  # what it finds is remembered while no transform comes or goes
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_find_transforms_for_workers)

@@ -100,6 +100,20 @@ def test_a_plain_dataloader_draws_afresh_in_each_worker_and_epoch(blanks, librar
     assert len(set(crops(loader))) > 44
 
 
+@pytest.mark.parametrize("library", ["albumentations", "monai"])
+def test_a_plain_dataloaders_workers_do_not_search_the_heap(blanks, monkeypatch, library):
+    def get_objects(real=gc.get_objects):
+        assert torch.utils.data.get_worker_info() is None
+        return real()
+
+    monkeypatch.setattr(gc, "get_objects", get_objects)
+    for _fold in range(2):
+        crop, _ = cropper(library)
+        data = sk.ImageDataset(blanks, lambda image, crop=crop: crop())
+        gc.collect()  # a transform that died in a worker would have it search again
+        assert len(set(crops(DataLoader(data, 4, num_workers=2)))) > 44
+
+
 def test_a_spawned_worker_draws_what_a_forked_one_does():
     crop, _ = cropper("albumentations")
     data = Made(8, lambda i: (crop(), 0))

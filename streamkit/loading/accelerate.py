@@ -6,6 +6,7 @@ and from then on does what Accelerate's own would. Nothing here imports Accelera
 
 import functools
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -66,6 +67,8 @@ class Preparation:
         loader.use_stateful_dataloader = any(stateful)  # so that ``save_state`` keeps our place
         if any(not one.even_batches for one in accelerators):
             schedule.allow_uneven_rounds()
+        if (seed := _seed_asked_for()) is not None:
+            schedule.fix_seed(seed)
         schedule.divide_any_order()
         loader.__class__ = _prepared(loader.__class__)
         self._is_prepared = True
@@ -114,6 +117,21 @@ def _accelerator_runs_the_loop() -> bool:
     if library is None or not library.state.is_initialized():
         return False
     return trainers is None or not live_instances([trainers.Trainer])
+
+
+def _seed_asked_for() -> int | None:
+    """The seed of the order, if the ``Accelerator`` that is preparing fixes one.
+
+    A ``Trainer``'s does, since it makes its loader anew to resume. Those of earlier cells may still
+    be alive, so this looks among the callers.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "accelerate.accelerator":
+            config = getattr(frame.f_locals.get("self"), "dataloader_config", None)
+            if getattr(config, "use_seedable_sampler", False):
+                seed = getattr(config, "data_seed", None)
+                return torch.initial_seed() if seed is None else int(seed)
+    return None
 
 
 def _deals_its_own_way(accelerator: Any) -> bool:

@@ -89,7 +89,7 @@ def accelerate_run(make, **options):
     return seen
 
 
-def trainer_run(kind, folder, resume=None):
+def trainer_run(kind, folder, resume=None, draws=0):
     import transformers
 
     class Model(torch.nn.Module):
@@ -118,6 +118,7 @@ def trainer_run(kind, folder, resume=None):
         eval_dataset=data,
         compute_metrics=lambda found: {"seen": found.predictions.tolist()},
     )
+    torch.rand(draws)  # as an interrupted run has, in the same kernel
     trainer.train(resume and str(resume))
     return {"trained": model.seen, "evaluated": trainer.evaluate()["eval_seen"]}
 

@@ -120,7 +120,7 @@ def test_the_trainer_trains_evaluates_and_resumes(tmp_path):
     theirs, ours = trainer_run(DataLoader, tmp_path / "a"), trainer_run(sk.Loader, tmp_path)
     assert ours["evaluated"] == theirs["evaluated"] == NUMBERS
     assert sorted(sum(ours["trained"], [])) == sorted(sum(theirs["trained"], []))
-    rest = trainer_run(sk.Loader, tmp_path / "b", tmp_path / "checkpoint-9")
+    rest = trainer_run(sk.Loader, tmp_path / "b", tmp_path / "checkpoint-9", draws=5)
     assert rest["trained"] == ours["trained"][9:]
 
 

@@ -107,6 +107,12 @@ class Schedule:
         self._divides_any_order = True
         self._change_batches()
 
+    def fix_seed(self, seed: int) -> None:
+        """Shuffle by `seed` from now on, unless the user gave a seed, a sampler or a state."""
+        is_free = self._reseeding is not None and self.given is None and not self._is_loaded
+        if is_free and self._order.is_random:
+            self._reseeding, self._shuffle = None, self._shuffle._replace(seed=seed % 2**64)
+
     def allow_uneven_rounds(self) -> None:
         self._even = False
         self._change_batches()

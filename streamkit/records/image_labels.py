@@ -25,7 +25,7 @@ from streamkit.sources import surroundings
 from streamkit.sources.fileset import FileSet
 from streamkit.sources.folders import FolderReader
 from streamkit.sources.index import span
-from streamkit.util.file_names import several_splits, split_at_end, split_in
+from streamkit.util.file_names import folder_around, several_splits, split_at_end, split_in
 from streamkit.util.names import Names
 from streamkit.util.text import examples
 
@@ -102,6 +102,9 @@ def _by_table(
         raise LabelError(doubt)
     if doubt:
         warnings.warn(f"{doubt} The labels are now those of the class folders.", stacklevel=3)
+    if labelling.classes is None and catalog.classes and catalog.targets.ndim == 1:
+        folder = folder_around([files.names[picked.min()], files.names[picked.max()]])
+        _refuse_other_numbers_than_the_folders(files.under(folder), catalog)
     return picked, catalog
 
 
@@ -120,6 +123,24 @@ def _refuse_a_file_for_each_label(files: FileSet) -> None:
                 f"{key + found[1][0]!r}. Read it with sk.StreamDataset({files.location!r}, "
                 f"{fields}), or pass labels=None for no labels."
             )
+
+
+def _refuse_other_numbers_than_the_folders(own: FileSet, catalog: Catalog) -> None:
+    """Raise if a table has integers for ``test/``, and ``train/10/`` is not class number 10."""
+    if catalog.classes != list(map(str, range(len(catalog.classes)))):
+        return
+    for name, above in surroundings.way_up(own)[:2]:
+        beside = surroundings.entries(own, above) if split_in(name) in ("val", "test") else []
+        for training in (one for one in beside if one.endswith("/") and split_in(one) == "train"):
+            inside = surroundings.entries(own, f"{above}/{training[:-1]}")
+            folders = sorted(one[:-1] for one in inside if one.endswith("/"))
+            numbers = [int(one) for one in folders] if all(map(str.isdecimal, folders)) else []
+            if numbers != list(range(len(numbers))) and np.isin(catalog.targets, numbers).all():
+                raise LabelError(
+                    f"The labels of {own.location} are integers, but the class folders in "
+                    f"{training} are numbered from 0 in the order of their text: "
+                    f"{examples(folders)}. Pass classes=train.classes, so that both agree."
+                )
 
 
 def _refuse_overlooked_tables(files: FileSet, keys: Names, encoding: str | None) -> None:

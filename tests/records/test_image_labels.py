@@ -271,3 +271,18 @@ def test_a_missing_table_gets_the_names_of_those_that_are_there(tmp_path, asked)
     members = images(["top/images/a.png"]) | {"top/lists/train_labels.csv": b"id,y\na,0"}
     with pytest.raises(sk.LabelError, match="has 'top/lists/train_labels.csv'"):
         sk.ImageDataset(write_zip(tmp_path / "a.zip", members), labels=asked)
+
+
+@pytest.mark.parametrize("write", [write_zip, write_folder])
+@pytest.mark.parametrize("split", [None, "test"])
+@pytest.mark.parametrize("folders", [["0", "1", "2", "10"], ["1", "2"], ["00", "01", "02"]])
+def test_integers_in_a_table_agree_with_numbered_folders(tmp_path, write, split, folders):
+    members = images([*(f"Train/{name}/x.png" for name in folders), "Test/a.png"], (4, 4))
+    path = write(tmp_path / "signs", members | {"Test.csv": b"Path,ClassId\nTest/a.png,2"})
+    train = sk.ImageDataset(path, split="train")
+    options = {"labels": "Test.csv", "target": "ClassId", "split": split}
+    if folders[0] != "00":
+        with pytest.raises(sk.LabelError, match=r"classes=train\.classes"):
+            sk.ImageDataset(path, **options)
+        options["classes"] = train.classes
+    assert int(train.classes[sk.ImageDataset(path, **options).targets[0]]) == 2

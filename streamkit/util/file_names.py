@@ -132,7 +132,7 @@ def for_training(name: str) -> str:
     return name if split_in(name) == "train" else re.sub("[A-Z]?[a-z]+|[A-Z]+", replaced, name)
 
 
-def find_split(names: Iterable[str], split: str, where: str) -> str:
+def find_split(names: Sequence[str], split: str, where: str) -> str:
     """The shallowest folder of these files that is `split`, by that name or another."""
     folders = _folders(names)
     for depth in sorted({folder.count("/") for folder in folders}):
@@ -153,6 +153,11 @@ def find_split(names: Iterable[str], split: str, where: str) -> str:
         return ""
     real = [one for one in folders if split_in(posixpath.basename(one))]
     choices = f"Its splits are {examples(real)}" if real else "It has no folders such as train/"
+    lists = [name for name in names if name.lower().endswith((".csv", ".tsv", ".jsonl", ".txt"))]
+    lists = [name for name in lists if is_in_split(name.replace("trainval", "train"), split)]
+    lists = [name for name in lists if not _names_several_splits(name)]
+    if lists and not real:
+        choices += f". Pass the split's list as labels= or table= instead: {examples(lists, 3)}"
     raise SourceError(f"{where} has no split {split!r}. {choices}.")
 
 

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,14 @@ from streamkit.records.labels.targets import text_of
 from streamkit.sources.fileset import FileSet
 from streamkit.sources.locate import open_files
 from streamkit.ui.cli.survey import TABLES, Options, call, ending, quietly
-from streamkit.util.file_names import ALL, find_split, names_a_mask, several_splits, split_in
+from streamkit.util.file_names import (
+    ALL,
+    find_split,
+    for_training,
+    names_a_mask,
+    several_splits,
+    split_in,
+)
 
 _MOST_TABLES = 3
 _LABEL_WORDS = re.compile("label|class|target|categor|diagnos|finding|breed|species", re.IGNORECASE)
@@ -36,7 +43,10 @@ _LABEL_WORDS = re.compile("label|class|target|categor|diagnos|finding|breed|spec
 def suggestion(source: FileSet) -> str:
     """A line of Python that would load the source."""
     where, names = source.location.rstrip("/"), source.names
-    tables = sorted((n for n in names if n.lower().endswith(TABLES)), key=_training_first)
+    lists = _lists_for_training(names)[:1]
+    captions = [name for name in names if name.lower().endswith("captions.txt")][:1]
+    tables = [name for name in names if name.lower().endswith(TABLES)]
+    tables = sorted(dict.fromkeys([*tables, *lists, *captions]), key=_training_first)
     inner = sorted(
         (n for n in names if n.lower().endswith(ARCHIVES) and n not in tables), key=_training_first
     )
@@ -64,6 +74,15 @@ def suggestion(source: FileSet) -> str:
     return _for_fields(source, patterns, tables)
 
 
+def _lists_for_training(names: Iterable[str]) -> list[str]:
+    """The tables such as ``train.txt`` that lie beside one of another split, the plainest first."""
+    lists = [name for name in names if name.lower().endswith((*TABLES, ".txt"))]
+    others = [name for name in lists if split_in(posixpath.basename(name)) in ("val", "test")]
+    counterparts = set(map(for_training, others))
+    found = [name for name in lists if name.replace("trainval", "train") in counterparts]
+    return sorted(found, key=len)
+
+
 def _for_fields(source: FileSet, patterns: list[str], tables: list[str]) -> str:
     split = _a_split(source) if all(one.startswith("{key}") for one in patterns) else {}
     options = _table_for(source, patterns[0], tables, split) | split
@@ -78,6 +97,8 @@ def _table_for(source: FileSet, pattern: str, tables: list[str], split: Options)
     ways: list[Options] = [{}, {"group_rows": True}, {"drop_unmatched": True}]
     for table, more in itertools.product(tables[:_MOST_TABLES], ways):
         options = {"table": table, **more}
+        if "group_rows" in more and "caption" in posixpath.basename(table).lower():
+            options["group_rows"] = "each"
         with quietly():
             sk.StreamDataset(sk.Source(source), fields, **options, **split, cache=False)
             return options
@@ -99,6 +120,10 @@ def _training_folder(source: FileSet) -> FileSet | None:
 
 def _for_images(source: FileSet, tables: list[str]) -> str:
     options = next(_ways_to_label(source, tables))
+    if options.get("labels", "auto") is None or options.get("target") is False:
+        patterns, _ = _patterns(source)  # for a table with several rows for each image
+        if patterns and "group_rows" in _table_for(source, patterns[0], tables, _a_split(source)):
+            return _for_fields(source, patterns, tables)
     options.pop("encoding", None)  # only the user knows it, and the line's error asks for it
     return call("ImageDataset", source.location.rstrip("/"), options)
 
@@ -150,11 +175,14 @@ def _ways_to_label(source: FileSet, tables: list[str]) -> Iterator[Options]:
     training = _training_folder(source)
     splits: list[Options] = [{}] if training is None else [{}, {"split": "train"}]
     whole = _tried(source)
-    fewest = 0.9 * len(whole.keys) if whole and _has_classes(whole) else 1
+    most = 0.9 * len(whole.keys) if whole and _has_classes(whole) else 1
+    # Where tables divide class folders into splits, the folders alone would train on the test set.
+    of_a_split = tuple(f"/{name}" for name in _lists_for_training(source.names))
     # A table seldom has rows for the test images, so the training folder is tried first.
     listings = []
     for table, drop, split in itertools.product(tables[:_MOST_TABLES], (False, True), splits[::-1]):
         options = {"labels": table, **({"drop_unmatched": True} if drop else {}), **split}
+        fewest = 1 if table.endswith(of_a_split) and training is None else most
         # Any bytes are Latin-1, which shows the columns of a table in an unknown encoding.
         for tried in (options, options | {"encoding": "latin-1"}):
             if (listing := _tried(source, **tried, target=False)) and len(listing.keys) >= fewest:

@@ -143,3 +143,26 @@ def test_inspect_gives_masks_a_split_and_no_table_of_their_values(tmp_path, caps
     for key in ("train/a", "train/b", "valid/c"):
         members |= images([f"{key}.jpg"]) | {f"{key}_mask.png": encoded(Image.new("L", (40, 30)))}
     assert list(suggested(tmp_path, capsys, members).keys) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        {"train.csv": "file,label\nb/1.png,b\na/2.png,a", "test.csv": "file,label\na/1.png,a"},
+        {"meta/train.txt": "b/1\na/2", "meta/test.txt": "a/1\nb/2"},
+        {"trainval.txt": "b/1.png 1\na/2.png 0", "test.txt": "a/1.png 0\nb/2.png 1"},
+    ],
+)
+def test_inspect_leaves_out_what_a_list_keeps_for_testing(tmp_path, capsys, lists):
+    members = images([f"images/{c}/{n}.png" for c in "ab" for n in (1, 2)]) | lists
+    data = suggested(tmp_path, capsys, members)
+    assert [key[:3] for key in data.keys] == ["b/1", "a/2"] and list(data.targets) == [1, 0]
+    with pytest.raises(sk.SourceError, match=f"labels=.*{next(iter(lists))}"):
+        sk.ImageDataset(tmp_path / "a.zip", split="train")
+
+
+def test_inspect_gives_a_sample_for_each_caption(tmp_path, capsys):
+    captions = "image,caption\na.jpg,A dog .\na.jpg,It runs .\nb.jpg,A cat .\nb.jpg,It sits ."
+    members = images(["Images/a.jpg", "Images/b.jpg"]) | {"captions.txt": captions}
+    data = suggested(tmp_path, capsys, members)
+    assert len(data) == 4 and data[3]["caption"] == "It sits ."

@@ -146,7 +146,8 @@ class BufferPool:
         if size < _SMALLEST:
             return np.empty(shape, dtype)
         buffer = None
-        for free in reversed(self._free[:]):  # the most recent may still be in the CPU's cache
+        # The smallest that will do, and of those the latest, which may be in the CPU's cache.
+        for free in sorted(self._free[::-1], key=len):
             # A short last batch must not pin a much larger buffer.
             if buffer is None and size <= len(free) <= 2 * size + _HUGE_PAGE:
                 with contextlib.suppress(ValueError):  # another thread has taken it

@@ -267,6 +267,10 @@ class IndexedEngine(Engine):
         self._allowance.start(self, count, options.prefetch_factor)
         if count:
             self._start_workers(count, self._request_ahead, self._requests.worker_seed)
+        prefetcher, is_metered = self._workers.prefetcher, isinstance(self._maker, PipelineMaker)
+        if prefetcher and self._workers.processes and is_metered and not weight.size:
+            # Processes cannot share the batch that will tell the size, so each starts on its own.
+            prefetcher.submit(count)
 
     def _is_quick(self, batch_bytes: int) -> bool:
         mover, coming = self._options.mover, self._requests.rest(self._taken)

@@ -1,7 +1,10 @@
 import platform
+import time
 
 import pytest
+import torch
 
+import streamkit as sk
 from tests.data import encoded, picture, write_zip
 from tests.kernels import run_script
 
@@ -21,3 +24,20 @@ def test_a_batch_is_decoded_into_the_memory_that_the_last_one_freed(tmp_path):
         print((faults[-1] - faults[-6]) / (5 * 64))
     """
     assert run_script(code, archive) < PAGES_OF_AN_IMAGE / 4
+
+
+def test_all_workers_start_on_the_first_batches_before_their_size_is_known(tmp_path):
+    class Meeting:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            if torch.utils.data.get_worker_info():
+                (tmp_path / str(index)).touch()
+                for _ in range(2000):
+                    if (tmp_path / "1").exists():
+                        break
+                    time.sleep(0.01)
+            return (tmp_path / "1").exists()
+
+    assert all(sk.Loader(sk.CachedDataset(Meeting()), num_workers=2))

@@ -17,6 +17,7 @@ from streamkit.util.nesting import leaves, replaced
 
 # A crop is copied out of an image that is this many bytes larger, rather than keep it alive.
 _WORTH_FREEING = 4 << 20
+_EXACT = int, str, bytes, PurePath, np.dtype, torch.dtype
 
 
 def size_of(value: object) -> int:
@@ -84,6 +85,8 @@ def are_equal(first: Any, second: Any, tolerance: float = 0) -> bool:
     """Whether two samples have the same types and values. Other objects count as equal."""
     if first is second:
         return True
+    if isinstance(first, _EXACT):
+        return type(first) is type(second) and bool(first == second)
     if isinstance(first, tuple | list) and type(first) is type(second):
         pairs = zip(first, second, strict=False)
         return len(first) == len(second) and all(are_equal(*pair, tolerance) for pair in pairs)
@@ -93,6 +96,8 @@ def are_equal(first: Any, second: Any, tolerance: float = 0) -> bool:
         return is_alike and first.tobytes() == second.tobytes()
     if type(first) is not type(second):
         return False
+    if isinstance(first, type):  # by name, since a class may have been pickled by value
+        return first.__qualname__ == second.__qualname__
     if isinstance(first, Mapping):
         return list(first) == list(second) and are_equal(
             [*first.values()], [*second.values()], tolerance
@@ -104,7 +109,7 @@ def are_equal(first: Any, second: Any, tolerance: float = 0) -> bool:
         return is_alike and (first.is_meta or are_equal(_values(first), _values(second), tolerance))
     if isinstance(first, np.ndarray | np.generic | float):
         return _have_equal_values(np.asarray(first), np.asarray(second), tolerance)
-    return not isinstance(first, int | str | bytes | PurePath) or first == second
+    return True
 
 
 def _values(tensor: torch.Tensor) -> np.ndarray:

@@ -38,7 +38,8 @@ class Arguments(NamedTuple):
 
     def values(self) -> list[object]:
         found: list[object] = []
-        self.changed(found.append)
+        for value in (*self.args, *self.kwargs.values()):
+            mapped(value, found.append)
         return found
 
 

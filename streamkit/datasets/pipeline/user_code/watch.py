@@ -21,6 +21,7 @@ from streamkit.datasets.pipeline.user_code.recorder import (
 from streamkit.datasets.pipeline.user_code.recording import SplitTransform
 from streamkit.datasets.pipeline.user_code.survey import Survey
 from streamkit.datasets.pipeline.values import are_equal
+from streamkit.errors import StreamkitError
 from streamkit.transforms.adapters import ADAPTERS
 from streamkit.transforms.randomness import places_of_generators
 from streamkit.util.generators import GLOBALS, States
@@ -124,8 +125,20 @@ class Watch:
         self._has_drawn |= recorder.obstacle == DRAWS
         if value is _AGAIN:
             before.restore()
-            value = make()
+            value = self._make_again(make)
         return Made(value, recorder.obstacle)
+
+    def _make_again(self, make: Callable[[], object]) -> object:
+        """Run the code a second time for one sample, which must not repeat an edit to its data."""
+        if not (self._has_run and self.can_afford_a_survey):
+            return make()
+        before, value = self._take_survey(), make()
+        if edited := list(filter(before.is_read, before.differences(self._take_survey()))):
+            raise StreamkitError(
+                f"Making a sample edits {min(edited)} in place, and this one had to be made twice. "
+                "Load the data again. Then have __getitem__ edit a copy, or pass cache=False."
+            )
+        return value
 
     def forget_kinds(self) -> None:
         self._kinds.clear()

@@ -114,7 +114,7 @@ class CachedStage:
                             coming = rows[position : position + _TOGETHER]
                             decoded.update(self._load_together(coming, is_cold))
                         sample, may_be_kept = self._make(row, slot, draws, decoded.pop(row, None))
-                        if cache and may_be_kept:
+                        if cache and may_be_kept and not unstored.is_in_vain:
                             seconds = time.perf_counter() - start
                             unstored.add(self._entry(slot, sample, seconds), seconds)
                         elif cache and self.sample_loader.keeps_nothing:
@@ -372,6 +372,12 @@ class _Unstored:
         self._entries: dict[int, Entry] = {}
         self._size = 0
         self._seconds = 0.0
+        self._refusals = 0
+
+    @property
+    def is_in_vain(self) -> bool:
+        """Whether the cache is full. One refusal may only be that of a very large entry."""
+        return self._refusals > 1
 
     def add(self, entry: Entry | None, seconds: float) -> None:
         if entry is None:
@@ -394,6 +400,7 @@ class _Unstored:
     def flush(self) -> None:
         if self._cache and self._entries:
             self._cache.put([*self._entries.values()], self._seconds / len(self._entries))
+            self._refusals = self._refusals + 1 if self._cache.is_full else 0
         self._entries, self._size, self._seconds = {}, 0, 0.0
 
 

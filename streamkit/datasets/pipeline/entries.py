@@ -190,7 +190,8 @@ class Packer:
             self._unpacking = min(self._unpacking, _seconds_to_unpack(small) / entry.size)
             self._tried_packed += small.size
             self._tried += entry.size
-        return small if small.size < _WORTH_PACKING * entry.size else entry
+        is_worth_it = small.size < _WORTH_PACKING * entry.size and self._gains(size, fitting)
+        return small if is_worth_it else entry
 
     def _gains(self, size: float, fitting: float) -> bool:
         """Whether packed entries save more time than the share of plain ones that is `fitting`."""

@@ -69,6 +69,7 @@ class Cache:
         self.samples = spec.slots  # how many entries a pass asks for
         self.is_full = False  # whether the last `put` left an entry out
         self._saved: object = None
+        self._last_room = 0  # which takes too long to work out for each read
         _live.add(self)
         registry.holders.add(self)
 
@@ -119,12 +120,14 @@ class Cache:
         found = self.ram.get(slot, cut)
         if found is None and on_disk:
             found = self.disk.get(slot, cut)
-            if found is not None and self.room() >= found.size:
+            if found is not None and self._last_room >= found.size:
                 self._put_in_ram([found])
+                self._last_room = self.room()
         return found
 
     def read_ahead(self, slots: np.ndarray) -> None:
-        """Have the system start reading those of these entries that are only on disk."""
+        """Get ready for those of these entries that are only on disk, which the system fetches."""
+        self._last_room = self.room()
         self.disk.read_ahead(slots[~self.ram.has(slots)])
 
     def wants(self, slot: int, size: int, count: int) -> bool:

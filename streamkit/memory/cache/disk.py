@@ -33,7 +33,7 @@ _PATIENCE = 30
 DEFAULT_DISK = "25%"
 
 # Part of every file's name, so files of another layout are never read, and age out.
-_VERSION = 2
+_VERSION = 3
 _NAME = re.compile(r"(?P<label>.*)\.(?P<slots>\d+)\.(?P<pid>\d+)\.[0-9a-f]{32}\.v(?P<version>\d+)")
 # A Kaggle notebook sees the free space of its host, and is ended if it uses more than this.
 _KAGGLE_ALLOWANCE = int(57.6 * 2**30)
@@ -62,11 +62,14 @@ class ReadTimes:
         self._reads: collections.deque[tuple[float, int]] = collections.deque(maxlen=_MOST_READS)
         self._seconds_per_byte: float | None = None
         self._next_try = 0.0
+        self._count = 0
 
     def add(self, seconds: float, size: int) -> None:
         self._next_try = time.monotonic() + _PATIENCE * seconds
         self._reads.append((seconds, size))
-        if (count := len(self._reads)) >= _FEWEST_READS:
+        self._count += 1
+        if self._count % _FEWEST_READS == 0:  # sorting takes as long as a small read
+            count = len(self._reads)
             times, sizes = zip(*sorted(self._reads)[: count - count // _ONE_IN], strict=True)
             self._seconds_per_byte = sum(times) / sum(sizes)
 

@@ -9,11 +9,11 @@ import itertools
 import math
 import mmap
 import os
-import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from streamkit.memory.budget.shared import SharedFile
 from streamkit.util import files
@@ -62,16 +62,16 @@ def words_for(slots: int) -> int:
 class Store:
     """Entries in a `SharedFile`.
 
-    With `checked`, each entry's *mark* is its CRC: after a crash a disk may hold the table without
-    the data. Otherwise the marks are the owner's to use.
+    With `checked`, each entry's *mark* is its checksum: after a crash a disk may hold the table
+    without the data. Otherwise the marks are the owner's to use.
     """
 
     def __init__(self, file: SharedFile, slots: int, checked: bool = False) -> None:
         self.file = file
         self._checked = checked
         self._header = file.numbers[:_HEADER]
-        table = file.numbers[_HEADER : _HEADER + _COLUMNS * slots].reshape(slots, _COLUMNS)
-        self._lengths, self._offsets, self._tags, self.marks = table.T
+        self._table = file.numbers[_HEADER : _HEADER + _COLUMNS * slots].reshape(slots, _COLUMNS)
+        self._lengths, self._offsets, self._tags, self.marks = self._table.T
         self._start = file.end
         self._data = file.data if len(file.data) else None
 
@@ -112,8 +112,8 @@ class Store:
 
     def get(self, slot: int, cut: Cut | None = None) -> Entry | None:
         """A private copy of an entry. `cut` chooses its parts, which are then freed one by one."""
-        generation, length = self.generation, int(self._lengths[slot])
-        offset, tag = int(self._offsets[slot]), int(self._tags[slot])
+        generation = self.generation
+        length, offset, tag, mark = self._table[slot].tolist()
         if length <= 0 or offset < 0 or offset + length > self.size:
             return None
         sizes = [length]
@@ -126,7 +126,7 @@ class Store:
             done += files.read_into(self.file.fd, part, self._start + offset + done)
         if generation != self.generation:
             return None
-        if done < length or (self._checked and _checksum(entry) != self.marks[slot]):
+        if done < length or (self._checked and _checksum(entry) != mark):
             self._lengths[slot] = 0  # so that it can be stored again
             return None
         return entry
@@ -134,9 +134,8 @@ class Store:
     def read_ahead(self, slots: np.ndarray) -> None:
         """Ask for these entries all at once, which a disk serves sooner than one by one."""
         if hasattr(os, "posix_fadvise"):
-            for slot in slots[self.has(slots)].tolist():
-                start, length = self._start + int(self._offsets[slot]), int(self._lengths[slot])
-                os.posix_fadvise(self.file.fd, start, length, os.POSIX_FADV_WILLNEED)
+            for length, offset, _, _ in self._table[slots[self.has(slots)]].tolist():
+                os.posix_fadvise(self.file.fd, self._start + offset, length, os.POSIX_FADV_WILLNEED)
 
     def forget(self, slots: np.ndarray) -> None:
         """Let these be stored again. Their bytes stay until the store is truncated."""
@@ -214,7 +213,7 @@ def padded(size: int) -> int:
 
 
 def _checksum(entry: Entry) -> int:
-    total = zlib.crc32(b"%d %d" % (entry.slot, entry.tag))
+    total = xxhash.xxh3_64(b"%d %d" % (entry.slot, entry.tag))
     for part in entry.parts:
-        total = zlib.crc32(part, total)
-    return total
+        total.update(part)
+    return total.intdigest() >> 1  # a mark is a signed word

@@ -100,7 +100,6 @@ def try_out(watch: Watch, load: Callable[[int], object], length: int, records: b
                 return findings
     finally:
         watch.transforms = transforms
-        watch.forget_kinds()
     return Findings(obstacle="gives another sample when it is asked again")
 
 

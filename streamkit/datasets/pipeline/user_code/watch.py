@@ -140,9 +140,6 @@ class Watch:
             )
         return value
 
-    def forget_kinds(self) -> None:
-        self._kinds.clear()
-
     @contextlib.contextmanager
     def on_trial(self) -> Iterator[Callable[[], bool]]:
         """Run the code for our own ends, and then put its data and generators back.

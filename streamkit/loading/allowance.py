@@ -147,7 +147,8 @@ class BufferPool:
             return np.empty(shape, dtype)
         buffer = None
         # The smallest that will do, and of those the latest, which may be in the CPU's cache.
-        for free in sorted(self._free[::-1], key=len):
+        latest_first = self._free[::-1]
+        for free in sorted(latest_first, key=len):
             # A short last batch must not pin a much larger buffer.
             if buffer is None and size <= len(free) <= 2 * size + _HUGE_PAGE:
                 with contextlib.suppress(ValueError):  # another thread has taken it

@@ -22,6 +22,7 @@ from streamkit.util.text import format_size
 _VARIABLE_ROWS = 8
 # A click that comes sooner than this after a new list was aimed at the one before.
 _TIME_TO_READ = 0.3
+_STILL_HELD = " Another variable still holds it, or a loader's workers do until they end."
 
 _DATASET_ROWS = 6
 _BUDGETS = sorted(base << power for base in (64 << 20, 96 << 20) for power in range(16))
@@ -219,5 +220,5 @@ class _VariableList:
         freed = release.give_back(before)
         text = release.in_words(freed)
         if sum(freed) < variables.SMALLEST / 2:
-            text += " Something else still holds it, which Largest variables may now name."
+            text += _STILL_HELD
         return render.note(f"{done} {name}.", text)

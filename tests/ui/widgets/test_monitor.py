@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader
 from torchvision import transforms as T
 
 import streamkit as sk
@@ -30,8 +31,12 @@ def leaves(widget):
     return [leaf for child in widget.children for leaf in leaves(child)]
 
 
+def text_of(widget):
+    return "".join(getattr(leaf, "value", "") for leaf in leaves(widget))
+
+
 def page(panel):
-    return "".join(getattr(widget, "value", "") for widget in leaves(panel.widget))
+    return text_of(panel.widget)
 
 
 def note(panel):
@@ -257,3 +262,14 @@ def test_a_click_on_a_subshell_is_served_with_no_loader_running(notebook):
     message["header"]["subshell_id"] = subshell
     client.shell_channel.send(message)
     assert notebook.run("print(held)") == "0"
+
+
+def test_emptying_what_forked_workers_share_says_that_they_hold_it(panel):
+    outputs = [np.ones(200 << 20, np.uint8)]
+    for _ in DataLoader(range(1), num_workers=1, multiprocessing_context="fork"):
+        click(panel, "Largest variables")
+        time.sleep(0.4)  # an earlier click counts as aimed at the list before
+        (row,) = (row for row in panel.widget.children if "outputs in" in text_of(row))
+        for label in "Delete", "Empty it":
+            next(one for one in row.children if one.description == label).click()
+        assert outputs == [] and "workers do until they end" in note(panel)

@@ -21,6 +21,7 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import streamkit as sk
+from benchmarks.notebook_pipelines import CASES
 from benchmarks.pipelines import apart, row, spread
 from benchmarks.workloads import MEAN, STD, crops, photographs
 
@@ -49,6 +50,8 @@ ROWS = {
     "`Resize((384, 384))`, flip": (SMALL, normalised(T.Resize((384, 384)), FLIP)),
     "`Resize((512, 512))`, flip": (LARGE, normalised(T.Resize((512, 512)), FLIP)),
 }
+OWN = "Own class: Pillow; `Resize`, `CenterCrop`", "Own class: OpenCV; the albumentations pipeline"
+ROWS |= {name: (SMALL, CASES[name].transform()) for name in OWN}
 
 
 def drop_pages(folder):
@@ -69,13 +72,17 @@ def later_epoch(name, way, root, home):
     """The mean seconds of the epochs after the first."""
     dataset, transform = ROWS[name]
     share = dataset.count / dataset.real_count
+    theirs = (CASES[name].theirs if name in OWN else ImageFolder)(root, transform)
+    sk.configure(disk=int(DISK * share))
+    options = {"cache": int(RAM * share), "fast": way == "fast"}
     if way == "plain":
-        data = ImageFolder(root, transform)
-        loader = DataLoader(data, BATCH, True, num_workers=2, persistent_workers=True)
+        loader = DataLoader(theirs, BATCH, True, num_workers=2, persistent_workers=True)
+    elif name in OWN:
+        loader = sk.Loader(sk.CachedDataset(theirs, **options), BATCH, True, seed=0, num_workers=2)
     else:
-        sk.configure(disk=int(DISK * share))
-        data = sk.ImageDataset(f"{root}.zip", transform, cache=int(RAM * share), fast=way == "fast")
-        loader = sk.Loader(data, BATCH, True, seed=0)
+        loader = sk.Loader(
+            sk.ImageDataset(f"{root}.zip", transform, **options), BATCH, True, seed=0
+        )
     epoch(loader)
     later = []
     while sum(later) < 1.5:

@@ -19,16 +19,49 @@ from streamkit.datasets.pipeline import entries
 from streamkit.datasets.pipeline.sample_loader import Stats, Tally
 from streamkit.datasets.pipeline.user_code.watch import Watch
 from streamkit.memory.budget import registry
+from streamkit.memory.budget.shared import SharedFile
 from streamkit.memory.cache.cache import Cache, CacheSpec, open_cache
-from streamkit.memory.cache.numbering import Numbering
 from streamkit.memory.cache.store import Entry
 from streamkit.transforms.sample import Sample
+
+_WORDS = 2  # of a key
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 # Further results are not kept.
 _MOST_RESULTS = 1 << 19
+
+
+class _Numbering:
+    """A shared list of up to `most` keys that only grows. Each process has its own index of it."""
+
+    KEY_SIZE = 8 * _WORDS
+
+    def __init__(self, most: int) -> None:
+        self._file = SharedFile.carve(1 + _WORDS * most)
+        self._most = most
+        self._numbers: dict[bytes, int] = {}
+
+    def __len__(self) -> int:
+        return int(self._file.numbers[0])
+
+    def find(self, key: bytes) -> int | None:
+        if key not in self._numbers:
+            for number in range(len(self._numbers), len(self)):
+                self._numbers[self._place(number).tobytes()] = number
+        return self._numbers.get(key)
+
+    def add(self, key: bytes) -> int | None:
+        """The key's number, which may be new. None if there is no room for another."""
+        with self._file.locked():
+            if self.find(key) is None and len(self) < self._most:
+                self._place(len(self))[:] = np.frombuffer(key, np.int64)
+                self._file.numbers[0] += 1
+        return self.find(key)
+
+    def _place(self, number: int) -> np.ndarray:
+        return self._file.numbers[1 + _WORDS * number :][:_WORDS]
 
 
 def cached(function: Callable[P, R]) -> "CachedFunction[P, R]":
@@ -55,7 +88,7 @@ class CachedFunction(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._name: str = getattr(function, "__name__", type(function).__name__)
-        self._numbering = Numbering(_MOST_RESULTS)
+        self._numbering = _Numbering(_MOST_RESULTS)
         self._tally = Tally(0)
         spec = CacheSpec(os.urandom(16).hex(), _MOST_RESULTS, self._name, lasting=False)
         self._cache = open_cache(spec)
@@ -117,7 +150,7 @@ class CachedFunction(Generic[P, R]):
 
     def _key(self, arguments: object) -> bytes:
         text = ascii((self._digest, arguments))
-        return hashlib.blake2b(text.encode(), digest_size=Numbering.KEY_SIZE).digest()
+        return hashlib.blake2b(text.encode(), digest_size=_Numbering.KEY_SIZE).digest()
 
     def _described(self, value: object) -> object:
         if isinstance(value, tuple):
@@ -174,7 +207,7 @@ class _PanelRow:
 
     name: str
     cache: Cache
-    numbering: Numbering
+    numbering: _Numbering
     tally: Tally
 
     @property

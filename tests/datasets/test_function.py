@@ -1,4 +1,5 @@
 import random
+import time
 
 import numpy as np
 import pytest
@@ -90,6 +91,15 @@ def test_it_is_a_holder_like_any_other():
     sk.release()
     assert sk.usage().cache == 0
     assert block(1)[0] == 1
+
+
+def test_results_come_back_from_disk_into_a_budget_that_has_grown():
+    sk.configure(memory="3MB")
+    block = sk.cached(lambda index: time.sleep(0.02) or np.full(1_000_000, index, np.uint8))
+    assert [block(index)[0] for index in range(5)] == [0, 1, 2, 3, 4]
+    sk.configure(memory="30MB")
+    assert [block(index)[0] for index in range(5)] == [0, 1, 2, 3, 4]
+    assert block.stats.hits == 5 and sk.usage().cache >= 5_000_000
 
 
 def test_other_arguments_are_refused_with_the_way_out():

@@ -69,7 +69,7 @@ class Cache:
         self.samples = spec.slots  # how many entries a pass asks for
         self.is_full = False  # whether the last `put` left an entry out
         self._saved: object = None
-        self._last_room = 0  # which takes too long to work out for each read
+        self._last_room = 0  # as of `has_disk`, for it takes too long to work out for each read
         _live.add(self)
         registry.holders.add(self)
 
@@ -109,7 +109,9 @@ class Cache:
 
     def has_disk(self) -> bool:
         """Whether anything was spilled. It asks the system, so ask once for a batch."""
-        return bool(self._ledger.disk_budget) and self.disk.exists()
+        if is_there := bool(self._ledger.disk_budget) and self.disk.exists():
+            self._last_room = self.room()
+        return is_there
 
     def is_disk_worth_reading(self) -> bool:
         """Whether that beats making entries again. Those that the user named are always read."""
@@ -126,8 +128,7 @@ class Cache:
         return found
 
     def read_ahead(self, slots: np.ndarray) -> None:
-        """Get ready for those of these entries that are only on disk, which the system fetches."""
-        self._last_room = self.room()
+        """Have the system start reading those of these entries that are only on disk."""
         self.disk.read_ahead(slots[~self.ram.has(slots)])
 
     def wants(self, slot: int, size: int, count: int) -> bool:

@@ -25,7 +25,13 @@ from streamkit.sources import surroundings
 from streamkit.sources.fileset import FileSet
 from streamkit.sources.folders import FolderReader
 from streamkit.sources.index import span
-from streamkit.util.file_names import folder_around, several_splits, split_at_end, split_in
+from streamkit.util.file_names import (
+    folder_around,
+    several_splits,
+    split_along,
+    split_at_end,
+    split_in,
+)
 from streamkit.util.names import Names
 from streamkit.util.text import examples
 
@@ -127,20 +133,28 @@ def _refuse_a_file_for_each_label(files: FileSet) -> None:
 
 def _refuse_other_numbers_than_the_folders(own: FileSet, catalog: Catalog) -> None:
     """Raise if a table has integers for ``test/``, and ``train/10/`` is not class number 10."""
-    if catalog.classes != list(map(str, range(len(catalog.classes)))):
+    kinds = filter(None, (split_in(name) for name, _ in surroundings.way_up(own)))
+    are_integers = catalog.classes == list(map(str, range(len(catalog.classes))))
+    if not are_integers or next(kinds, "train") == "train":
         return
-    for name, above in surroundings.way_up(own)[:2]:
-        beside = surroundings.entries(own, above) if split_in(name) in ("val", "test") else []
-        for training in (one for one in beside if one.endswith("/") and split_in(one) == "train"):
-            inside = surroundings.entries(own, f"{above}/{training[:-1]}")
-            folders = sorted(one[:-1] for one in inside if one.endswith("/"))
-            numbers = [int(one) for one in folders] if all(map(str.isdecimal, folders)) else []
-            if numbers != list(range(len(numbers))) and np.isin(catalog.targets, numbers).all():
-                raise LabelError(
-                    f"The labels of {own.location} are integers, but the class folders in "
-                    f"{training} are numbered from 0 in the order of their text: "
-                    f"{examples(folders)}. Pass classes=train.classes, so that both agree."
-                )
+    for split in (surroundings.training_paths(own), *surroundings.possible_splits(own)):
+        training = [path for path in split if split_along(path) == "train"]
+        folders = sorted({name for path in training for name in _folders_at(own, path)})
+        number = {int(name): at for at, name in enumerate(folders) if name.isdecimal()}
+        if list(number) != list(number.values()) and np.isin(catalog.targets, list(number)).all():
+            raise LabelError(
+                f"The labels of {own.location} are integers, but the class folders in "
+                f"{training[0]} are numbered from 0 in the order of their text: "
+                f"{examples(folders)}. Pass classes=train.classes, so that both agree. If the "
+                f"integers are not the folders' names, pass classes=range({len(folders)})."
+            )
+
+
+def _folders_at(source: FileSet, path: str) -> list[str]:
+    """The folders in a folder or archive, below any lone one that wraps them."""
+    folders = [one[:-1] for one in surroundings.entries(source, path) if one.endswith("/")]
+    is_wrapped = len(folders) == 1 and not folders[0].isdecimal()
+    return _folders_at(source, f"{path}/{folders[0]}") if is_wrapped else folders
 
 
 def _refuse_overlooked_tables(files: FileSet, keys: Names, encoding: str | None) -> None:

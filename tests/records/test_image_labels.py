@@ -286,3 +286,16 @@ def test_integers_in_a_table_agree_with_numbered_folders(tmp_path, write, split,
             sk.ImageDataset(path, **options)
         options["classes"] = train.classes
     assert int(train.classes[sk.ImageDataset(path, **options).targets[0]]) == 2
+
+
+@pytest.mark.parametrize("wrapper", ["", "images/", "{}/"])
+@pytest.mark.parametrize("train, test", [("train.zip", "test.zip"), ("train_images", "test")])
+def test_so_do_they_wherever_the_training_split_lies(tmp_path, train, test, wrapper):
+    write = write_zip if train.endswith(".zip") else write_folder
+    names = [f"{wrapper.format('train')}{name}/x.png" for name in ("0", "1", "2", "10", "other")]
+    classes = sk.ImageDataset(write(tmp_path / train, images(names, (4, 4)))).classes
+    path = write(tmp_path / test, images([f"{wrapper.format('test')}a.png"], (4, 4)))
+    with pytest.raises(sk.LabelError, match=r"classes=train\.classes.*classes=range\(5\)"):
+        sk.ImageDataset(path, labels={"a.png": 2})
+    assert sk.ImageDataset(path, labels={"a.png": 2}, classes=classes).targets[0] == 3
+    assert sk.ImageDataset(path, labels={"a.png": 2}, classes=range(5)).targets[0] == 2

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import unquote
 
-from streamkit.errors import SourceError
+from streamkit.errors import SourceError, StreamkitError
 from streamkit.sources import limits, patterns
 from streamkit.sources.archives import is_sample, open_archive
 from streamkit.sources.blocks import BlockCache, stored
@@ -30,6 +30,8 @@ from streamkit.util import markup
 from streamkit.util.file_names import check_shards
 from streamkit.util.names import Names
 from streamkit.util.text import format_size
+
+_INTO_AN_ARCHIVE = re.compile(r"#|\.(zip|tar)/", re.IGNORECASE)
 
 
 class Source:
@@ -195,6 +197,15 @@ def some_files_of(folder: str, names: Sequence[str]) -> FileSet:
     return FileSet(FolderReader(str(path), folder, only=names), "", above)
 
 
+def place_of(file: str) -> FileSet:
+    """A source without files, from which to look around one. On a server, only in its archive."""
+    if patterns.is_url(file) and _INTO_AN_ARCHIVE.search(file):
+        with contextlib.suppress(StreamkitError):  # the URL is as shown, without its secrets
+            whole, inner = _innermost(file, None)
+            return FileSet(whole.reader, inner)
+    return some_files_of(file, [])
+
+
 def nearby(source: FileSet, path: str) -> tuple[bytes, str] | None:
     """The bytes and description of a file in `source`, or in the nearest place above it."""
     places: list[Lookup] = [partial(_inside, source), *source.above]
@@ -204,7 +215,7 @@ def nearby(source: FileSet, path: str) -> tuple[bytes, str] | None:
 def _loose(text: str) -> Iterator[Storage]:
     if os.path.isfile(path := os.path.expanduser(text)):
         yield stored(LocalFile(os.path.realpath(path), text))
-    elif patterns.is_url(text) and not re.search(r"#|\.(zip|tar)/", text, re.IGNORECASE):
+    elif patterns.is_url(text) and not _INTO_AN_ARCHIVE.search(text):
         yield BlockCache(_kind_of_remote(text)(text))
     else:
         whole, inner = _innermost(text, None)

@@ -80,6 +80,8 @@ LAYOUTS = {
     "ILSVRC_img_val_sorted.zip:ac ILSVRC_img_train.zip:abc": None,
     "ILSVRC_img_train.zip:abc ILSVRC_img_val_sorted.zip:ac": [0, 1, 2],
     "val_sorted:ab train:abc": [0, 1],
+    "val_sorted:ac train:ab": None,
+    "val_sorted:abc train:ab": [0, 1, 2],
     "imagenet_val:ac ILSVRC2012_img_train.zip:abc": None,
     "flowers_val:xz cats_train:abc": [0, 1],
     "flowers_val:xz flowers_train:xyz cats_train:abz": [0, 2],
@@ -117,7 +119,7 @@ def test_splits_with_unlike_names_agree_or_are_refused(tmp_path, layout, labels)
     if LAYOUTS[layout] is not None:
         assert sk.ImageDataset(opened, labels=labels).targets.tolist() == LAYOUTS[layout]
         return
-    with pytest.raises(sk.LabelError, match=r"would be \d in one and \d in the other.*classes="):
+    with pytest.raises(sk.LabelError, match=r"would be \S+ in one and \S+ in the other.*classes="):
         sk.ImageDataset(opened, labels=labels)
     assert sk.ImageDataset(opened, labels=labels, classes=list("cba")).targets[-1] == 0
 
@@ -172,6 +174,32 @@ def test_coco_ids_are_not_trusted_without_the_training_split(tmp_path):
             with pytest.raises(sk.LabelError, match="classes="):
                 make()
             assert make(classes=train.classes)[0][1]["labels"].tolist() == [3]
+
+
+def test_an_archive_of_all_annotations_numbers_a_split_on_a_server(tmp_path):
+    splits = {"train": CLASSES, "val": ["ant", "cat"]}
+    notes = {f"notes/instances_{name}2017.json": coco_of(*splits[name]) for name in splits}
+    write_zip(tmp_path / "trainval2017.zip", notes)
+    write_zip(tmp_path / "val2017.zip", images(["val2017/1.png"]))
+    with hosting(tmp_path) as host:
+        for given, split in (
+            (f"{host.url}/trainval2017.zip/notes/instances_val2017.json", None),
+            (f"{host.url}/trainval2017.zip", "val"),
+            (tmp_path / "trainval2017.zip", "val"),
+        ):
+            val = sk.DetectionDataset(f"{host.url}/val2017.zip", annotations=given, split=split)
+            assert val[0][1]["labels"].tolist() == [3]
+
+
+def test_coco_ids_that_are_text_are_compared_too(tmp_path):
+    for name, classes in {"train": CLASSES, "val_fixed": ["ant", "cat"]}.items():
+        text = re.sub(
+            rb'("id"|"category_id"): (\d), "(name|bbox)', rb'\1: "c\2", "\3', coco_of(*classes)
+        )
+        (tmp_path / f"{name}.json").write_bytes(text)
+    pictures = write_folder(tmp_path / "pictures", images(["1.png"]))
+    with pytest.raises(sk.LabelError, match="'cat' would be 1 in one and 2 in the other"):
+        sk.DetectionDataset(pictures, annotations=tmp_path / "val_fixed.json")
 
 
 def test_a_damaged_split_beside_it_needs_classes(tmp_path):

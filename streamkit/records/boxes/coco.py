@@ -230,7 +230,7 @@ def _relabelled(
     splits = {where: _classes(categories, where) or names}
     for other in _other_splits(document, request):
         splits[other.location] = classes_in(other, request.encoding)
-    shared = _numbering([splits[one] for one in sorted(splits, key=_training_first)])
+    shared = numbering([splits[one] for one in sorted(splits, key=_training_first)])
     label_of = {name: label for label, name in shared.items()}
     labels = [
         id_ if isinstance(id_, int) and shared.get(id_) == name else label_of.get(name, -1)
@@ -295,7 +295,7 @@ def _training_first(location: str) -> tuple[bool, str]:
     return split_along(location) != "train", os.path.abspath(location)
 
 
-def _numbering(splits: list[Categories]) -> dict[int, str]:
+def numbering(splits: list[Categories]) -> dict[int, str]:
     """A class keeps its id in the first split that has it, unless an earlier class has that id."""
     if not all(isinstance(id_, int) for names in splits for id_ in names):
         every = [name for names in splits for name in names.values()]

@@ -16,7 +16,6 @@ from streamkit.sources.fileset import FileSet
 from streamkit.sources.merged import parts_of
 from streamkit.sources.storage import digest
 from streamkit.util.file_names import SPLITS, split_along
-from streamkit.util.names import Names
 from streamkit.util.text import examples
 
 _PART_OF_AN_EXPORT = re.compile(
@@ -83,8 +82,7 @@ def possible_numberings(
     if given.lower().endswith(".json"):
         for path, *_ in surroundings.possibly_with([_document(files, given)[0].location]):
             with contextlib.suppress(StreamkitError):
-                names = coco.classes_in(_document(files, path)[0], encoding)
-                yield {id_: name for id_, name in names.items() if isinstance(id_, int)}, path
+                yield coco.numbering([coco.classes_in(_document(files, path)[0], encoding)]), path
         return
     kind = given if given.lower() in FORMATS else "auto"
     for paths in surroundings.possible_splits(files):
@@ -98,17 +96,24 @@ def possible_numberings(
 def lacks_training_ids(source: Files, annotations: str | os.PathLike[str]) -> bool:
     """Whether a split's COCO file comes from a server without that of the training split."""
     files, given = source.files, os.fsdecode(annotations)
-    if given.lower().endswith(".json") and files.find(given) < 0 and not source.repository:
-        return surroundings.is_cut_off_from_training(_document(files, given)[0].location)
-    fetched = (source.beside or files).names if source.repository else Names.of([])
-    of_all = (split_along(name) in (None, "train") for name in fetched if name.endswith(".json"))
-    return source.lacks_training and not any(of_all) and not surroundings.training_paths(files)
+    if source.repository:
+        fetched = (name for name in (source.beside or files).names if name.endswith(".json"))
+        is_far = source.lacks_training and {None, "train"}.isdisjoint(map(split_along, fetched))
+    elif given.lower() in FORMATS or files.find(given) >= 0:
+        is_far = source.lacks_training
+    elif given.lower().endswith(".json"):
+        location = _document(files, given)[0].location
+        files, is_far = locate.place_of(location), surroundings.is_cut_off_from_training(location)
+    else:
+        files = _folder(files, given)
+        is_far = Files(files, source.split).lacks_training
+    return is_far and not surroundings.training_paths(files)
 
 
 def _of_other_splits(document: Document | None, notes: FileSet) -> tuple[list[Document], list[str]]:
     """The annotation files of the splits that lie beside these, and their versions."""
     if document:
-        own = locate.some_files_of(document.location, [])
+        own = locate.place_of(document.location)
         paths = [path for path in surroundings.other_splits(own) if path.lower().endswith(".json")]
         held = [surroundings.file_at(own, path) for path in paths]
         return [Document.within(*one) for one in held], [holder.identity for holder, _ in held]

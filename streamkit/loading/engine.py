@@ -167,6 +167,8 @@ class IndexedEngine(Engine):
             self._taken += 1
             is_largest = self._allowance.observe(ready.size, ready.scratch, ready.decode)
             if is_largest and (count := ready.samples):
+                if not self._maker.weight.size and self.ahead > self._allowance.depth():
+                    self._stop()  # what the others began before the size was known does not fit
                 self._maker.weight = Weight(ready.size // count, ready.scratch // count)
                 reuse_heap(ready.scratch)
             if prefetcher := self._workers.prefetcher:

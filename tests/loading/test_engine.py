@@ -1,3 +1,4 @@
+import multiprocessing
 import platform
 import time
 
@@ -41,3 +42,19 @@ def test_all_workers_start_on_the_first_batches_before_their_size_is_known(tmp_p
             return (tmp_path / "1").exists()
 
     assert all(sk.Loader(sk.CachedDataset(Meeting()), num_workers=2))
+
+
+def test_first_batches_that_turn_out_not_to_fit_are_dropped():
+    class Large:
+        def __len__(self):
+            return 32
+
+        def __getitem__(self, index):
+            return torch.full((2 << 20,), index, dtype=torch.uint8)
+
+    sk.configure(memory="40MB", disk=0)
+    others = set(multiprocessing.active_children())
+    batches = iter(sk.Loader(sk.CachedDataset(Large(), cache=False), 8, num_workers=4))
+    first = next(batches)
+    assert set(multiprocessing.active_children()) <= others
+    assert torch.cat([one[:, 0] for one in (first, *batches)]).tolist() == list(range(32))

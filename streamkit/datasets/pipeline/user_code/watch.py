@@ -33,6 +33,8 @@ _SCALARS = frozenset((str, int, float, bool, bytes, type(None)))
 
 # Surveys that nobody asked for take at most a twentieth of the time, unless they are this quick.
 _SHARE_OF_TIME, _QUICK_SECONDS = 0.05, 0.002
+# Looking for an edit that was made twice takes two surveys, too much to do for every sample.
+_MOST_REMADE_WITH_CARE = 4
 _AGAIN = object()
 # A generator that one of these makes for a single sample leaves no trace of its draws.
 _TAKING_A_SEED = {"default_rng", "RandomState", "Random", "Generator"}
@@ -60,7 +62,7 @@ class Watch:
     __slots__ = (
         *("roots", "volatile", "spoiled", "transforms", "obstacle", "_kinds", "_places"),
         *("_has_run", "_has_drawn", "_is_outdated", "_on_first_use", "_set_up"),
-        *("_survey", "_surveyed_at", "_survey_seconds"),
+        *("_survey", "_surveyed_at", "_survey_seconds", "_remade"),
     )
 
     def __init__(self, roots: Mapping[str, object], fast: bool, volatile: set[str]) -> None:
@@ -73,6 +75,7 @@ class Watch:
         self._on_first_use: set[tuple[str, bytes]] = set()
         self._set_up: set[str] = set()
         self._surveyed_at = self._survey_seconds = 0.0
+        self._remade = 0
         self._survey = self._take_survey()
         self.transforms = [SplitTransform(one, fast) for one in self._survey.transforms]
         self._places = places_of_generators(ADAPTERS, self._survey.transforms)
@@ -130,10 +133,13 @@ class Watch:
 
     def _make_again(self, make: Callable[[], object]) -> object:
         """Run the code a second time for one sample, which must not repeat an edit to its data."""
-        if not (self._has_run and self.can_afford_a_survey):
+        self._remade += 1
+        if not self._has_run or self._remade > _MOST_REMADE_WITH_CARE:
             return make()
-        before, value = self._take_survey(), make()
-        if edited := list(filter(before.is_read, before.differences(self._take_survey()))):
+        between, value = self._take_survey(), make()
+        by_second_run = set(filter(between.is_read, between.differences(self._take_survey())))
+        self._is_outdated |= bool(by_second_run)
+        if edited := by_second_run & self._survey.differences(between):
             raise StreamkitError(
                 f"Making a sample edits {min(edited)} in place, and this one had to be made twice. "
                 "Load the data again. Then have __getitem__ edit a copy, or pass cache=False."

@@ -132,20 +132,30 @@ def test_an_edit_that_cannot_be_undone_is_an_error_unless_it_is_harmless(monkeyp
 
 
 @pytest.mark.parametrize("edit", [np.square, np.abs])
-def test_a_rare_edit_is_never_made_twice_for_one_sample(edit, monkeypatch):
+def test_a_rare_edit_is_never_made_twice_for_one_sample(edit):
     def edits_first(self, index):
         if index == 5:
             edit(self.rows[index], out=self.rows[index])
         image = self.transform(photo(index))
         return image / float(image.max()) if index == 5 else image, self.rows[index].copy()
 
-    monkeypatch.setattr(watch, "_QUICK_SECONDS", 10)
     data = sk.CachedDataset(Own(edits_first, transform=v1(), rows=np.full((16, 2), -3)))
     if edit is np.abs:
         assert data[5][1].tolist() == [3, 3]
     else:
         with pytest.raises(sk.StreamkitError, match="edits Own.rows in place"):
             [data[index] for index in range(16)]
+
+
+def test_a_note_that_rare_samples_take_of_their_result_is_no_error():
+    def get(self, index):
+        image = self.transform(photo(index))
+        if index in (3, 5, 9):
+            self.peaks[index] = float(image.max())
+        return image
+
+    plain, own = (Own(get, transform=v1(), peaks=np.zeros(16)) for _ in range(2))
+    assert are_equal(epochs(sk.CachedDataset(own)), epochs(plain), 1e-5)
 
 
 def test_a_file_that_is_opened_on_first_use_is_not_left_open_for_workers():

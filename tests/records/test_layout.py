@@ -209,8 +209,11 @@ def test_a_path_to_one_split_is_numbered_like_those_beside_it(tmp_path, write, t
 
 def test_another_dataset_in_the_same_folder_changes_no_number(tmp_path):
     root = write_folder(tmp_path, images(["pets_test/cat/1.png", "pets_test/dog/1.png"]))
-    write_folder(root / "zoo_train", images(["cat/1.png", "zebra/1.png"]))
+    write_folder(root / "zoo_train", images(["yak/1.png", "zebra/1.png"]))
     assert sk.ImageDataset(root / "pets_test").classes == ["cat", "dog"]
+    write_folder(root / "zoo_train", images(["cat/1.png"]))
+    with pytest.raises(sk.LabelError, match="1 would be 'dog' in one and 'yak' in the other"):
+        sk.ImageDataset(root / "pets_test")
     write_folder(root / "zoo_train", images(["ape/1.png"]))
     with pytest.raises(sk.LabelError, match="'cat' would be 0 in one and 1 in the other"):
         sk.ImageDataset(root / "pets_test")

@@ -31,6 +31,9 @@ def run_and_press(work, point):
     places, owner = itertools.count(), os.getpid()
 
     def profile(frame, event, argument):
+        # Python 3.10 skips a generator's ``finally`` if this raises as it resumes. No signal can.
+        if sys.version_info < (3, 11) and event == "call" and frame.f_lasti >= 0:
+            return
         if event in ("call", "c_return") and next(places) == point and os.getpid() == owner:
             signal.raise_signal(signal.SIGINT)
 

@@ -238,6 +238,8 @@ class _Opener:
                 return own.classes
             raise LabelError("that split is not downloaded for the sake of its labels.")
         if isinstance(found, Files) and _as_the_metadata_says(found, labelling).is_automatic:
+            if image_labels.are_loose_in_training(found.files, own.classes):
+                raise LabelError("its images are not in class folders.")
             return own.classes  # class folders are numbered over all splits already
         training = None if is_training else self._training_split(found, split)
         if training is None or _has_tables_beside(labelling, found):

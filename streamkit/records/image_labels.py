@@ -139,7 +139,8 @@ def _refuse_other_numbers_than_the_folders(own: FileSet, catalog: Catalog) -> No
         return
     for split in (surroundings.training_paths(own), *surroundings.possible_splits(own)):
         training = [path for path in split if split_along(path) == "train"]
-        folders = sorted({name for path in training for name in _folders_at(own, path)})
+        names = {name for path in training for name in _unwrapped(own, path, catalog.classes)}
+        folders = sorted(name[:-1] for name in names if name.endswith("/"))
         number = {int(name): at for at, name in enumerate(folders) if name.isdecimal()}
         if list(number) != list(number.values()) and np.isin(catalog.targets, list(number)).all():
             raise LabelError(
@@ -150,11 +151,20 @@ def _refuse_other_numbers_than_the_folders(own: FileSet, catalog: Catalog) -> No
             )
 
 
-def _folders_at(source: FileSet, path: str) -> list[str]:
-    """The folders in a folder or archive, below any lone one that wraps them."""
-    folders = [one[:-1] for one in surroundings.entries(source, path) if one.endswith("/")]
-    is_wrapped = len(folders) == 1 and not folders[0].isdecimal()
-    return _folders_at(source, f"{path}/{folders[0]}") if is_wrapped else folders
+def are_loose_in_training(own: FileSet, classes: list[str]) -> bool:
+    """Whether the training split beside `own` has images, and no folder of one of `classes`."""
+    paths = surroundings.training_paths(own)
+    names = [name for path in paths for name in _unwrapped(own, path, classes)]
+    has_images = any(name.lower().endswith(EXTENSIONS) for name in names)
+    return has_images and not any(name.endswith("/") for name in names)
+
+
+def _unwrapped(source: FileSet, path: str, classes: list[str]) -> list[str]:
+    """The entries of a folder or archive, below any lone folder that is not a class."""
+    names = surroundings.entries(source, path)
+    folders = [one[:-1] for one in names if one.endswith("/")]
+    is_wrapped = len(folders) == 1 and folders[0] not in classes
+    return _unwrapped(source, f"{path}/{folders[0]}", classes) if is_wrapped else names
 
 
 def _refuse_overlooked_tables(files: FileSet, keys: Names, encoding: str | None) -> None:

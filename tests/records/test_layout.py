@@ -207,6 +207,17 @@ def test_a_path_to_one_split_is_numbered_like_those_beside_it(tmp_path, write, t
     assert by_function.targets.tolist() == [2]
 
 
+@pytest.mark.parametrize("known", [["a", "b", "c"], ["1", "2", "10"]])
+@pytest.mark.parametrize("training", ["train", "train/images"])
+def test_class_folders_beside_loose_training_images_need_classes(tmp_path, training, known):
+    names = [f"{training}/1.png", f"val/{known[0]}/2.png", f"val/{known[2]}/3.png"]
+    root = write_folder(tmp_path, images(names))
+    for source, split in ((root / "val", None), (root, "val")):
+        with pytest.raises(sk.LabelError, match="classes="):
+            sk.ImageDataset(source, split=split)
+        assert sk.ImageDataset(source, split=split, classes=known).targets.tolist() == [0, 2]
+
+
 def test_another_dataset_in_the_same_folder_changes_no_number(tmp_path):
     root = write_folder(tmp_path, images(["pets_test/cat/1.png", "pets_test/dog/1.png"]))
     write_folder(root / "zoo_train", images(["yak/1.png", "zebra/1.png"]))

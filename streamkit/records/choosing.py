@@ -32,6 +32,7 @@ from streamkit.records.labels import joining, reading
 from streamkit.records.labels.catalog import (
     Catalog,
     Labelling,
+    are_only_numbers,
     class_list,
     require_the_same_numbers,
 )
@@ -274,7 +275,7 @@ def _beside(found: Files, paths: list[str]) -> Files:
 
 def _is_numbered_by_name(catalog: Catalog, labelling: Labelling) -> bool:
     """Whether another set of class names would give the classes other numbers."""
-    are_numbers = catalog.classes == list(map(str, range(len(catalog.classes))))
+    are_numbers = are_only_numbers(catalog.classes)
     are_columns = not isinstance(labelling.target, str | int | None)
     are_truths = [name.lower() for name in catalog.classes] == ["false", "true"]
     return not (are_numbers or are_columns or are_truths)

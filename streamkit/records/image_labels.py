@@ -16,7 +16,14 @@ from streamkit.errors import LabelError, SourceError, StreamkitError
 from streamkit.records import layout
 from streamkit.records.boxes.places import stem_of
 from streamkit.records.labels import joining
-from streamkit.records.labels.catalog import Catalog, Classes, Labelling, class_list, encode
+from streamkit.records.labels.catalog import (
+    Catalog,
+    Classes,
+    Labelling,
+    are_only_numbers,
+    class_list,
+    encode,
+)
 from streamkit.records.labels.reading import TableSource
 from streamkit.records.labels.table import as_text, to_numbers
 from streamkit.records.labels.targets import TRUTHS
@@ -134,8 +141,7 @@ def _refuse_a_file_for_each_label(files: FileSet) -> None:
 def _refuse_other_numbers_than_the_folders(own: FileSet, catalog: Catalog) -> None:
     """Raise if a table has integers for ``test/``, and ``train/10/`` is not class number 10."""
     kinds = filter(None, (split_in(name) for name, _ in surroundings.way_up(own)))
-    are_integers = catalog.classes == list(map(str, range(len(catalog.classes))))
-    if not are_integers or next(kinds, "train") == "train":
+    if not are_only_numbers(catalog.classes) or next(kinds, "train") == "train":
         return
     for split in (surroundings.training_paths(own), *surroundings.possible_splits(own)):
         training = [path for path in split if split_along(path) == "train"]

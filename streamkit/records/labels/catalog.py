@@ -120,6 +120,11 @@ def number_classes(
     return np.fromiter(map(number.__getitem__, found), np.int64, len(found)), names
 
 
+def are_only_numbers(classes: list[str]) -> bool:
+    """Whether each class is called by its own label, as those of integer labels are."""
+    return classes == list(map(str, range(len(classes))))
+
+
 def require_the_same_numbers(
     own: Sequence[str], where: str, theirs: Sequence[str], there: str
 ) -> None:

@@ -13,6 +13,7 @@ from streamkit.errors import LabelError
 from streamkit.records.labels.catalog import (
     UNLABELLED,
     Classes,
+    are_only_numbers,
     class_list,
     integer_labels,
     number_classes,
@@ -103,7 +104,7 @@ def encode_columns(
 
 def depend_on_the_rows(targets: np.ndarray, names: list[str]) -> bool:
     """Whether other rows could give a class another number. Integer labels never change."""
-    are_integers = targets.ndim == 1 and names == list(map(str, range(len(names))))
+    are_integers = targets.ndim == 1 and are_only_numbers(names)
     return bool(names) and not are_integers
 
 

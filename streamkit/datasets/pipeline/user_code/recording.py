@@ -38,8 +38,7 @@ class Arguments(NamedTuple):
 
     def values(self) -> list[object]:
         found: list[object] = []
-        for value in (*self.args, *self.kwargs.values()):
-            mapped(value, found.append)
+        self.changed(found.append)
         return found
 
 

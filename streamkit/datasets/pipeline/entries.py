@@ -22,7 +22,7 @@ from streamkit.transforms.sample import Frame, ImageInfo, Roles, Sample
 _WORTH_PACKING = 0.8
 
 # Part of every cache's key. Raise it when the layout changes, or a pickled class moves.
-VERSION = 5
+VERSION = 6
 
 _PICKLE = 0
 _FORMS = get_args(Form)

@@ -77,46 +77,42 @@ def _dump(pickler: type[pickle.Pickler], value: object) -> list[memoryview]:
     return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
 
 
-def _reduce_tensor(value: object, as_numbers: bool = False) -> object:
-    """Torch's own pickle copies the data twice, and saves all of a storage that a crop views.
-
-    With `as_numbers`, its data keeps its shape and type where NumPy has that type.
-    """
+def _reduce_tensor(value: object) -> object:
+    """Torch's own pickle copies the data twice, and saves all of a storage that a crop views."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return NotImplemented
     kind = type(value)
     if kind.__reduce_ex__ is not torch.Tensor.__reduce_ex__:
         return NotImplemented
-    data = value.as_subclass(torch.Tensor)
-    unusual = data.requires_grad or data.is_quantized or data.is_nested or not data.numel()
-    if unusual or data.device.type != "cpu" or data.layout != torch.strided:
+    data = value if kind is torch.Tensor else value.as_subclass(torch.Tensor)
+    unusual = data.requires_grad or data.is_quantized or data.is_nested
+    if unusual or not data.is_cpu or data.layout != torch.strided:
         return NotImplemented
     # An image that was decoded for albumentations stays as that can crop it without a copy.
     is_image = kind is not torch.Tensor and data.ndim == 3 and data.dtype is torch.uint8
-    channels_last = is_image and data.stride(0) == 1 < len(data) and not as_numbers
-    if channels_last:
+    if channels_last := is_image and data.stride(0) == 1 < len(data):
         data = data.permute(1, 2, 0)
-    flat = data.resolve_conj().resolve_neg().contiguous().view(-1)
-    raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
-    if as_numbers and data.dtype in (torch.uint8, torch.int32, torch.int64, torch.float32):
-        raw = flat.view(data.shape).numpy()
-    return _rebuild_tensor, (raw, data.dtype, tuple(data.shape), kind, vars(value), channels_last)
+    try:
+        array = data.numpy(force=True)
+    except TypeError:  # NumPy has no bfloat16, say
+        array = data.view(getattr(torch, f"int{8 * data.itemsize}")).numpy()
+    array = np.asarray(array, order="C")
+    return _rebuild_tensor, (array, data.dtype, kind, vars(value), channels_last)
 
 
 def _rebuild_tensor(
-    raw: np.ndarray,
+    array: np.ndarray,
     dtype: "torch.dtype",
-    shape: tuple[int, ...],
     kind: type,
     state: dict[str, object],
-    channels_last: bool = False,
+    channels_last: bool,
 ) -> "torch.Tensor":
     import torch
 
-    tensor = torch.from_numpy(raw).view(-1).view(dtype).view(shape)
-    if channels_last:
-        tensor = tensor.permute(2, 0, 1)
+    tensor = torch.from_numpy(array.transpose(2, 0, 1) if channels_last else array)
+    if tensor.dtype is not dtype:
+        tensor = tensor.view(dtype)
     if kind is not torch.Tensor:
         tensor = tensor.as_subclass(kind)
     vars(tensor).update(state)
@@ -139,7 +135,7 @@ class _Pickler(pickle.Pickler):
 
 class _PackingPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
-        return packing.packed(value) or _reduce_tensor(value, as_numbers=True)
+        return packing.packed(value) or _reduce_tensor(value)
 
 
 class _CloudPickler(cloudpickle.Pickler):

@@ -22,6 +22,8 @@ _JPEG_QUALITY = 95
 _JPEG_LONGEST_SIDE = 65_500
 _LEAST_DECIBELS = 35
 _BLOCK = 16  # rows
+# Multiplying eight bytes by this, as one number, gives their running sums.
+_ONES = np.uint64(0x0101_0101_0101_0101)
 
 
 def packed(value: object) -> Recipe | None:
@@ -42,7 +44,8 @@ def packed(value: object) -> Recipe | None:
 class Lossy:
     """Stands for an RGB array in a pickle, from which it comes back with a little loss.
 
-    If `half_will_do` it is kept as YUV 4:2:0 where that is close, which is far quicker than JPEG.
+    If `half_will_do` it is kept as YUV 4:2:0 where that is close, and else with six bits of each
+    value. Both come back far more quickly than JPEG.
     """
 
     def __init__(self, array: np.ndarray, half_will_do: bool) -> None:
@@ -53,6 +56,9 @@ class Lossy:
         if self._half_will_do and (planes := _as_yuv(self._array)) is not None:
             # As a vector, which is not packed again.
             return _from_yuv, (planes.ravel(), *self._array.shape[:2])
+        if self._half_will_do:
+            levels = np.rint(self._array.transpose(2, 0, 1) * np.float32(63 / 255))
+            return _from_six_bits, (levels.astype(np.uint8),)
         stream = io.BytesIO()
         Image.fromarray(self._array).save(stream, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
         return _from_jpeg, (stream.getvalue(),)
@@ -80,6 +86,10 @@ def _from_yuv(planes: np.ndarray, height: int, width: int) -> np.ndarray:
         raise ImportError("OpenCV, which packed this entry, is no longer installed")
     planes = planes.reshape(-1, width + width % 2)
     return cv2.cvtColor(planes, cv2.COLOR_YUV2RGB_I420)[:height, :width]
+
+
+def _from_six_bits(planes: np.ndarray) -> np.ndarray:
+    return (planes * 4 + planes // 16).transpose(1, 2, 0)
 
 
 def _from_jpeg(data: bytes) -> np.ndarray:
@@ -116,19 +126,32 @@ def _has_channels_last(shape: tuple[int, ...]) -> bool:
 
 
 def _differences(pixels: np.ndarray) -> np.ndarray:
-    """Planes with green taken from red and blue, and each row from the one above."""
+    """Planes of small numbers, which compress well.
+
+    Green is taken from red and blue, each row from the one below, and each byte from the next in
+    its word.
+    """
     planes = np.array(
         pixels.transpose(2, 0, 1) if _has_channels_last(pixels.shape) else pixels, order="C"
     )
     if planes.ndim == 3 and len(planes) == 3:
         planes[::2] -= planes[1]
     planes[..., 1:, :] -= planes[..., :-1, :].copy()
+    words = _words_of(planes)
+    words -= words << np.uint64(8)
     return planes
 
 
-def _summed_down(differences: np.ndarray) -> np.ndarray:
-    """A running sum of rows. NumPy's own goes a column at a time, and takes ten times as long."""
+def _words_of(planes: np.ndarray) -> np.ndarray:
+    """A view of contiguous bytes, eight at a time, without the few that are left over."""
+    return np.frombuffer(planes, np.uint64, planes.size // 8)
+
+
+def _summed(differences: np.ndarray) -> np.ndarray:
+    """Running sums along each word, and then of rows. NumPy's own take ten times as long."""
     sums = differences.copy()
+    words = _words_of(sums)
+    words *= _ONES
     for row in range(1, _BLOCK):
         lower = sums[..., row::_BLOCK, :]
         lower += sums[..., row - 1 : -1 : _BLOCK, :]
@@ -141,7 +164,7 @@ def _unpacked(data: bytes, shape: tuple[int, ...], dtype: np.dtype, divisor: int
     is_interleaved = _has_channels_last(shape)
     stored = (shape[2], *shape[:2]) if is_interleaved else shape
     differences = np.frombuffer(zstandard.decompress(data), np.uint8).reshape(stored)
-    planes = _summed_down(differences)
+    planes = _summed(differences)
     if planes.ndim == 3 and len(planes) == 3:
         planes[::2] += planes[1]
     return _widened(np.stack(list(planes), axis=2) if is_interleaved else planes, dtype, divisor)

@@ -47,6 +47,7 @@ OTHERS = {
     "text": np.full((64, 64), "a"),
     "palette": photograph(0).convert("P"),
     "number": torch.tensor(3),
+    "empty": torch.zeros(0, 4),
 }
 
 
@@ -66,6 +67,16 @@ def test_packing_gives_back_every_bit(name):
         assert sum(map(len, parts)) < 0.6 * theirs.nbytes
     if isinstance(back, np.ndarray):
         assert back.flags.writeable
+
+
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e5m2, torch.bool, torch.cfloat])
+def test_a_view_of_a_tensor_is_stored_without_the_rest(dtype, pack):
+    view = (PLANES / 7).to(dtype).conj()[1, 2:9, ::2]
+    parts = codec.encode(view, pack)
+    back = codec.decode(parts)
+    assert back.dtype is dtype and back.tolist() == view.tolist()
+    assert sum(map(len, parts)) < view.nbytes + 500
 
 
 @pytest.fixture
@@ -115,9 +126,17 @@ def test_half_size_planes_are_used_only_where_they_are_close(is_noise):
     noise = np.random.default_rng(0).integers(0, 256, (201, 199, 3), np.uint8)
     array = noise if is_noise else np.array(photograph(0, 201))[:, :199]
     parts = codec.encode(packing.Lossy(array, half_will_do=True), pack=True)
-    assert (b"JFIF" in bytes(parts[0])) is is_noise
+    assert (b"_from_yuv" not in bytes(parts[0])) is is_noise
     error = np.square(codec.decode(parts) - array.astype(float)).mean()
-    assert 10 * np.log10(255**2 / error) > (30 if is_noise else 35)
+    assert 10 * np.log10(255**2 / error) > 35
+
+
+def test_six_bits_keep_black_and_white_and_are_within_two_levels(monkeypatch):
+    monkeypatch.setattr(packing, "opencv", lambda: None)
+    array = np.resize(np.arange(256, dtype=np.uint8), (65, 63, 3))
+    back = codec.decode(codec.encode(packing.Lossy(array, half_will_do=True), pack=True))
+    assert np.abs(back - array.astype(int)).max() == 2
+    assert (back.dtype, back.min(), back.max()) == (np.uint8, 0, 255)
 
 
 def test_nothing_is_packed_once_no_tier_has_room(folder, monkeypatch):

@@ -11,6 +11,7 @@ import torch
 
 from streamkit.datasets.pipeline.cached_stage import CachedStage
 from streamkit.datasets.pipeline.in_place import CachedImages, copy_out
+from streamkit.datasets.pipeline.reading import Reading
 from streamkit.datasets.pipeline.values import free_what_was_cropped, size_of
 from streamkit.decode.pixels import Pixels
 from streamkit.memory.budget.making import current_account
@@ -224,7 +225,8 @@ class BatchRun:
                     raise NotCached
                 self.seed(loading, positions[offset], _FOR_LOADING if has_own_steps else 0)
 
-        return stage.each(rows.tolist(), loading, before_loading, self.head_start.decoded)
+        reading = Reading(stage, rows.tolist(), loading, before_loading, self.head_start.decoded)
+        return reading.samples(may_regroup=self.seeds is not None and self.seeds.may_load)
 
     def with_finished(self, samples: Samples) -> Samples:
         """These samples and the `finished` ones, in the batch's order."""

@@ -1,12 +1,11 @@
-"""The one cache loop: a sample is recalled, or else read, decoded, prepared, headed and kept."""
+"""What the cache holds of a sample: it is read, decoded, prepared and given the plan's head."""
 
 import contextlib
 import copy
 import math
 import os
 import time
-import warnings
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -21,17 +20,10 @@ from streamkit.datasets.pipeline.values import are_equal, detached
 from streamkit.decode.image import shrink_for
 from streamkit.decode.pixels import Pixels
 from streamkit.memory.cache.cache import Cache, CacheSpec, open_cache
-from streamkit.memory.cache.store import Entry
 from streamkit.transforms.plan import Plan, run
 from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import Sample, height_and_width
-from streamkit.util import stopwatch
-from streamkit.util.concurrency import stopping
 
-# New images are stored together, to take the lock less often.
-_FLUSH_BYTES = 1 << 20
-# Records are offered this many rows at a time to load in one go.
-_TOGETHER = 16
 _AS_THEY_ARE = Draws()
 # In each pass, one sample in this many is made again and compared, but only a few, and briefly.
 _ONE_IN, _MOST_CHECKED, _SECONDS_FOR_CHECKS = 12, 2, 0.05
@@ -56,7 +48,7 @@ class CachedStage:
         self._checks = 0
         # What the user's code makes is compared with the cache, so it must be exact.
         with_loss = plan.options.fast and not sample_loader.user_code
-        self._packer = Packer(self.cache, with_loss) if self.cache else None
+        self.packer = Packer(self.cache, with_loss) if self.cache else None
 
     @property
     def replays(self) -> bool:
@@ -74,69 +66,6 @@ class CachedStage:
         stage = copy.copy(self)
         stage.partner = partner
         return stage
-
-    def each(
-        self,
-        rows: Sequence[int],
-        draws: Draws,
-        before_loading: Callable[[int, bool], None],
-        decoded: dict[int, object],
-    ) -> Generator[Sample | Exception, None, None]:
-        """Each row's sample, or what went wrong. One at a time, because they can be large.
-
-        `before_loading` is given the position of a row that the cache lacks, with False, or that is
-        replayed, with True. Values that were `decoded` ahead, by row, are taken out of that dict.
-        """
-        cache, records = self.cache, self.records
-        slots = records.slots(np.array(rows, np.int64)).tolist()
-        on_disk = cache is not None and cache.has_disk()
-        if cache:
-            cache.touch(len(rows))
-            if on_disk:
-                cache.read_ahead(np.array(slots, np.int64))
-        is_cold = len(self.missing(rows)) == len(set(slots)) == len(rows)
-        unstored = _Unstored(cache)
-        hits = misses = 0
-        try:
-            for position, (row, slot) in enumerate(zip(rows, slots, strict=True)):
-                unstored.flush_for(slot)
-                sample: Sample | Exception | None = None if is_cold else self._recall(slot, on_disk)
-                if sample is not None:
-                    if self.replays:
-                        before_loading(position, True)
-                    hits += 1
-                else:
-                    before_loading(position, False)
-                    misses += 1
-                    start = time.perf_counter()
-                    try:
-                        if position % _TOGETHER == 0 and records.loads_together:
-                            coming = rows[position : position + _TOGETHER]
-                            decoded.update(self._load_together(coming, is_cold))
-                        sample, may_be_kept = self._make(row, slot, draws, decoded.pop(row, None))
-                        if cache and may_be_kept and not unstored.is_in_vain:
-                            seconds = time.perf_counter() - start
-                            unstored.add(self._entry(slot, sample, seconds), seconds)
-                        elif cache and self.sample_loader.keeps_nothing:
-                            unstored = _Unstored(cache)
-                            if cache.held or cache.has_disk():
-                                cache.clear()
-                        if sample.info:
-                            self._give_back_info(sample)
-                    except Exception as error:
-                        sample = error
-                stopwatch.lap(stopwatch.CACHE)
-                if isinstance(sample, Sample) and isinstance(sample.value, Recording):
-                    sample = self._replayed(sample.value, draws)
-                if isinstance(sample, Sample):
-                    self.add_row(row, sample)
-                # In a list, so that this frame does not keep a sample that the caller has dropped.
-                result, sample = [sample], None
-                yield result.pop()
-        finally:
-            unstored.flush()
-            self.sample_loader.tally.count(hits, misses)
-            stopwatch.lap(stopwatch.CACHE)
 
     def add_row(self, row: int, sample: Sample) -> None:
         """Add what the cache leaves out where several rows share an entry."""
@@ -166,7 +95,7 @@ class CachedStage:
         return CachedImages(self.cache.ram, found)
 
     def count_hits(self, count: int) -> None:
-        """Count samples that were read where they lie, and not through `each`."""
+        """Count samples that were read where they lie, and not by a `Reading`."""
         assert self.cache is not None
         self.cache.touch(count)
         self.sample_loader.tally.count(count, 0)
@@ -178,7 +107,7 @@ class CachedStage:
 
     def made(self, row: int) -> Sample:
         """A row after the head, for our own ends: it is neither kept nor counted."""
-        sample, _ = self._make(row, 0, _AS_THEY_ARE, None, shares=False)
+        sample, _ = self._make(row)
         self.add_row(row, sample)
         return sample
 
@@ -205,7 +134,7 @@ class CachedStage:
         if (kept := self.cache.get(slot, self.cache.has_disk())) is None:
             return False
         try:
-            sample, may_be_kept = self._make(row, slot, _AS_THEY_ARE, None, shares=False)
+            sample, may_be_kept = self._make(row)
             entry = entries.joined(entries.encode(slot, sample, self.plan.wants_planes))
             old, new = (
                 entries.decode(one, self.sample_loader.roles).whole() for one in (kept, entry)
@@ -245,95 +174,60 @@ class CachedStage:
         )
         return open_cache(spec)
 
-    def _recall(self, slot: int, on_disk: bool) -> Sample | None:
-        if self.cache is None:
-            return None
-        on_disk = on_disk and self.cache.is_disk_worth_reading()
-        if (entry := self.cache.get(slot, on_disk, entries.cut)) is None:
-            return None
-        try:
-            sample = entries.decode(entry, self.sample_loader.roles)
-        except (ImportError, AttributeError):  # stored with a class that no longer exists
-            return None
-        self.receive(sample)
-        return sample
-
     def receive(self, sample: Sample) -> None:
         """Make what the cache held ready for the middle."""
-        self._give_back_info(sample)
+        self.give_back_info(sample)
         if not isinstance(sample.value, Recording):
             self.plan.admit(sample)
 
-    def _give_back_info(self, sample: Sample) -> None:
+    def give_back_info(self, sample: Sample) -> None:
         """Make the user's own PIL image whole again, where their code may look at its tags."""
         is_seen = bool(self.plan.user_steps) or not self.plan.steps
         if is_seen and sample.info and isinstance(sample.value, Pixels):
             sample.value = image = sample.value.to_pillow()
             image.info = dict(sample.info)
 
-    def _load_together(self, rows: Sequence[int], is_cold: bool) -> Mapping[int, object]:
-        stopping.check()
-        if self.sample_loader.user_code:
-            return {}
-        return self.records.load_together(rows if is_cold else self.missing(rows).tolist())
+    def load(self, row: int, draws: Draws, decoded: object = None) -> tuple[Sample, bool]:
+        """A sample before the head, and whether it may be kept."""
+        return self.sample_loader.load(row, draws, self.plan.spare_resolution, decoded)
 
-    def _make(
-        self, row: int, slot: int, draws: Draws, decoded: object, shares: bool = True
+    def as_cached(
+        self, sample: Sample, may_be_kept: bool, shared_as: int | None = None
     ) -> tuple[Sample, bool]:
-        """A sample as the cache would hold it, and whether it may. `shares` is with the partner."""
-        sample_loader = self.sample_loader
-        sample, may_be_kept = sample_loader.load(row, draws, self.plan.spare_resolution, decoded)
+        """What `load` gave, as the cache would hold it. The partner gets it as slot `shared_as`."""
         if isinstance(sample.value, Recording) or self.plan.options.as_called:
-            return self._from_recorded(sample, may_be_kept, draws)
-        if sample_loader.user_code and (self.cache or self.plan.steps):
+            return self._from_recorded(sample, may_be_kept)
+        if self.sample_loader.user_code and (self.cache or self.plan.steps):
             # A dataset may hand out its own arrays, which a transform must not overwrite.
             exposed = bool(self.plan.steps) and not self.records.owns_values
             sample.value = detached(sample.value, everything=exposed)
-        is_wanted = shares and may_be_kept and self._partner_lacks(slot)
-        if self.partner and is_wanted and self._decodes_alike(sample):
-            self._run_both_heads(self.partner, slot, sample)
+        slot = shared_as if may_be_kept else None
+        if slot is not None and self._partner_lacks(slot) and self._decodes_alike(sample):
+            self._run_both_heads(slot, sample)
         else:
             self.run_head(sample)
         return sample, may_be_kept
 
-    def _from_recorded(
-        self, sample: Sample, may_be_kept: bool, draws: Draws
-    ) -> tuple[Sample, bool]:
-        """What `_make` gives where the user's dataset holds the transform."""
+    def _make(self, row: int) -> tuple[Sample, bool]:
+        return self.as_cached(*self.load(row, _AS_THEY_ARE))
+
+    def _from_recorded(self, sample: Sample, may_be_kept: bool) -> tuple[Sample, bool]:
+        """What `as_cached` gives where the user's dataset holds the transform."""
         recording, transforms = sample.value, self.sample_loader.transforms
+        findings = self.sample_loader.findings
         if not isinstance(recording, Recording):
             sample.is_finished = True
             return sample, False
-        if self.replays:
-            ready = recording.with_first_steps_done(transforms)
-            conversion = self.sample_loader.findings.conversion
-            ready.is_convertible = conversion is not None and conversion.fits(ready)
-            return Sample(ready, {}), may_be_kept
-        if plain := recording.as_plain_sample(transforms, self.sample_loader.findings.called[0]):
+        if not self.replays and (plain := recording.as_plain_sample(transforms, *findings.called)):
             self.run_head(plain)
             return plain, may_be_kept
-        sample.value = recording.with_first_steps_done(transforms).replay(transforms, draws)
-        sample.is_finished = True
-        return sample, False
+        ready = recording.with_first_steps_done(transforms)
+        ready.is_convertible = findings.conversion is not None and findings.conversion.fits(ready)
+        return Sample(ready, {}), may_be_kept and self.replays
 
-    def _replayed(self, recording: Recording, draws: Draws) -> Sample | Exception:
-        try:
-            transforms = self.sample_loader.transforms
-            conversion = self.sample_loader.findings.conversion
-            with stopping.stoppable():
-                if conversion is not None and self.plan.options.as_called:
-                    sample = conversion.replay(recording, transforms, draws)
-                else:
-                    sample = Sample(recording.replay(transforms, draws), self.sample_loader.roles)
-            stopwatch.lap(stopwatch.REPLAY)
-            if not self.plan.options.as_called:
-                self.run_head(sample)
-        except Exception as error:
-            return error
-        return sample
-
-    def _run_both_heads(self, partner: "CachedStage", slot: int, sample: Sample) -> None:
-        assert partner.cache is not None
+    def _run_both_heads(self, slot: int, sample: Sample) -> None:
+        partner = self.partner
+        assert partner is not None and partner.cache is not None
         for_partner = _copy_for_another_head(sample)
         self.run_head(sample)
         size = _image_bytes(sample) or (self.cache.mean_entry_size() if self.cache else 0)
@@ -352,56 +246,6 @@ class CachedStage:
         size = height_and_width(sample.value)
         spares = self.plan.spare_resolution, self.partner.plan.spare_resolution
         return len({shrink_for(spare, *size) if spare else 1 for spare in spares}) == 1
-
-    def _entry(self, slot: int, sample: Sample, seconds: float) -> Entry | None:
-        assert self._packer is not None
-        try:
-            entry = entries.encode(slot, sample, self.plan.wants_planes)
-            return self._packer.smaller(entry, sample, seconds)
-        except Exception as error:
-            name = self.records.name
-            warnings.warn(f"Samples of {name} cannot be cached: {error}", stacklevel=2)
-            return None
-
-
-class _Unstored:
-    """New entries on their way into the cache."""
-
-    def __init__(self, cache: Cache | None) -> None:
-        self._cache = cache
-        self._entries: dict[int, Entry] = {}
-        self._size = 0
-        self._seconds = 0.0
-        self._refusals = 0
-
-    @property
-    def is_in_vain(self) -> bool:
-        """Whether the cache is full. One refusal may only be that of a very large entry."""
-        return self._refusals > 1
-
-    def add(self, entry: Entry | None, seconds: float) -> None:
-        if entry is None:
-            return
-        # Bare pixels are never written to. Other arrays may be, as soon as a step gets them.
-        is_bare, size = entry.tag and len(entry.parts) == 1, entry.size
-        if not is_bare and self._size + size < _FLUSH_BYTES:
-            entry = entries.joined(entry)
-        self._entries[entry.slot] = entry
-        self._size += size
-        self._seconds += seconds
-        if self._size >= _FLUSH_BYTES:
-            self.flush()
-
-    def flush_for(self, slot: int) -> None:
-        """Store now if this slot is among them, so that it is not made again."""
-        if slot in self._entries:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._cache and self._entries:
-            self._cache.put([*self._entries.values()], self._seconds / len(self._entries))
-            self._refusals = self._refusals + 1 if self._cache.is_full else 0
-        self._entries, self._size, self._seconds = {}, 0, 0.0
 
 
 def _copy_for_another_head(sample: Sample) -> Sample:

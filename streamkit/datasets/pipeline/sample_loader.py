@@ -11,7 +11,7 @@ import numpy as np
 from streamkit.datasets.pipeline.user_code.recorder import CHANGES_TRANSFORM
 from streamkit.datasets.pipeline.user_code.recording import SplitTransform
 from streamkit.datasets.pipeline.user_code.trial import Findings, try_out
-from streamkit.datasets.pipeline.user_code.watch import Watch
+from streamkit.datasets.pipeline.user_code.watch import Unseeded, Watch
 from streamkit.decode.image import SpareResolution
 from streamkit.errors import SampleError, StreamkitError
 from streamkit.memory.budget import system
@@ -217,7 +217,7 @@ class SampleLoader:
         return self.replayed[0].plan if self.findings.is_plain else None
 
     def load(
-        self, row: int, draws: Draws, spare: SpareResolution | None = None, decoded: object = None
+        self, row: int, draws: Draws, spare: SpareResolution | None, decoded: object
     ) -> tuple[Sample, bool]:
         """One sample, whose value may be a `Recording`, and whether it may be kept.
 
@@ -228,16 +228,30 @@ class SampleLoader:
         if self.keeps_nothing or self.tally.not_kept[row]:
             return self._load(row, draws, spare, decoded), False
         if self.findings.called:
-            value, obstacle = self.watch.make(functools.partial(self.records.load, row), True)
-            sample: object = Sample(value, self.roles)
-        else:
-            sample, obstacle = self.watch.make(lambda: self._load(row, draws, spare, decoded))
+            return self.record(row)
+        sample, obstacle = self.watch.make(lambda: self._load(row, draws, spare, decoded))
         assert isinstance(sample, Sample)
-        if obstacle:
+        self._note_obstacle(row, obstacle)
+        return sample, not obstacle
+
+    @property
+    def records_all(self) -> bool:
+        """Whether each sample so far has been a `Recording` that may be kept."""
+        has_met_an_obstacle = self.tally.obstacle or self.findings.seen or self.keeps_nothing
+        return bool(self.findings.called) and not has_met_an_obstacle
+
+    def record(self, row: int, unseeded: Unseeded | None = None) -> tuple[Sample, bool]:
+        """What `load` gives where the dataset's transforms are recorded."""
+        assert self.watch is not None
+        value, obstacle = self.watch.make(functools.partial(self.records.load, row), True, unseeded)
+        self._note_obstacle(row, obstacle)
+        return Sample(value, self.roles), not obstacle
+
+    def _note_obstacle(self, row: int, obstacle: str) -> None:
+        if obstacle and self.watch:
             # Any other sample may have set what happened to be there already.
             is_for_all = obstacle in (CHANGES_TRANSFORM, self.watch.obstacle)
             self.tally.note_obstacle(slice(None) if is_for_all else row, obstacle)
-        return sample, not obstacle
 
     def fail(self, row: int, error: Exception) -> None:
         """Note a bad sample if it may be skipped. Otherwise raise, naming the sample."""

@@ -364,7 +364,7 @@ def _outline(value: object) -> object:
     if type(value) is StandIn:
         return value.about[2].origin
     if isinstance(value, np.ndarray | torch.Tensor | Image.Image):
-        return type(value), [getattr(value, name, None) for name in stand_in.FACTS]
+        return hash((type(value), *(getattr(value, name, None) for name in stand_in.FACTS)))
     is_a_type = isinstance(value, type | np.dtype | torch.dtype | np.ufunc)
     is_a_word = isinstance(value, str) and value.isalnum() and len(value) < 10  # such as "float32"
     return value if is_a_type or is_a_word else type(value)

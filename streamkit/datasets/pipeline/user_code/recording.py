@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from streamkit.datasets.pipeline.values import detached
+from streamkit.datasets.pipeline.values import detached, size_of
 from streamkit.decode.pixels import Pixels, restored
 from streamkit.transforms.plan import Plan, PlanOptions, run
 from streamkit.transforms.randomness import Draws, members_of
@@ -210,6 +210,10 @@ class Recording:
     actions: list[Call | Operation] = field(default_factory=list)
     sample: object = None
     is_convertible: bool = False  # whether it fits its dataset's `Conversion`
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(size_of(value) for one in self.inputs for value in one.arguments.values())
 
     def with_first_steps_done(self, transforms: Sequence[SplitTransform]) -> "Recording":
         done = [

@@ -47,6 +47,18 @@ class Made(NamedTuple):
     obstacle: str = ""
 
 
+class Unseeded(NamedTuple):
+    """Lets a sample be made without its seed, which most have no use for.
+
+    Attributes:
+        generators: Their present states, which hold for sample after sample until one draws.
+        seed: Gives the sample its seed after all, before it is made as written.
+    """
+
+    generators: States
+    seed: Callable[[], None]
+
+
 class Watch:
     """Watches the code and objects in `roots`, as they are when it is made.
 
@@ -97,26 +109,28 @@ class Watch:
         in_transforms = (getattr(owner, name) for owner, name in self._places)
         return States([*GLOBALS.values(), *self._survey.generators, *in_transforms])
 
-    def make(self, make: Callable[[], object], records: bool = False) -> Made:
+    def make(
+        self, make: Callable[[], object], records: bool = False, unseeded: Unseeded | None = None
+    ) -> Made:
         """Run the user's code for one sample. With `records`, it may give a `Recording`."""
         if self._has_run or self.obstacle:
-            return self._make(make, records)
+            return self._make(make, records, unseeded)
         before = self._take_survey()
         is_first_run = not self._set_up
         try:
-            made = self._make(make, records)
+            made = self._make(make, records, unseeded)
         finally:
             self._learn(before)
             # Only a second run tells what is set up once from what goes on changing.
             self._has_run = not (is_first_run and self._set_up)
         return Made(made.value, self.obstacle or made.obstacle)
 
-    def _make(self, make: Callable[[], object], records: bool) -> Made:
-        if self.obstacle:
-            return Made(make(), self.obstacle)
-        if self._is_outdated or (self._survey.has_been_rebound() and self._has_other_parts()):
-            return Made(make(), "was changed during a pass, or in a worker")
-        generators, kinds = self.generators(), self._kinds if records else None
+    def _make(self, make: Callable[[], object], records: bool, unseeded: Unseeded | None) -> Made:
+        generators, seed = unseeded or (None, lambda: None)
+        if obstacle := self.obstacle or self._change_since_the_survey():
+            seed()
+            return Made(make(), obstacle)
+        generators, kinds = generators or self.generators(), self._kinds if records else None
         recorder = SampleRecorder(
             self.transforms, generators, kinds, self._has_drawn, self._survey.catches
         )
@@ -126,10 +140,16 @@ class Watch:
         except CannotRecord:
             value = _AGAIN
         self._has_drawn |= recorder.obstacle == DRAWS
-        if value is _AGAIN:
+        if value is _AGAIN or (unseeded and recorder.obstacle):
             before.restore()
+            seed()
             value = self._make_again(make)
         return Made(value, recorder.obstacle)
+
+    def _change_since_the_survey(self) -> str:
+        if self._is_outdated or (self._survey.has_been_rebound() and self._has_other_parts()):
+            return "was changed during a pass, or in a worker"
+        return ""
 
     def _make_again(self, make: Callable[[], object]) -> object:
         """Run the code a second time for one sample, which must not repeat an edit to its data."""

@@ -4,6 +4,7 @@ import builtins
 import copy
 import itertools
 import pickle
+import random
 import threading
 
 import numpy as np
@@ -21,7 +22,9 @@ from tests.datasets.pipeline.user_code.classes import (
     RECORDED,
     Box,
     Own,
+    album,
     pair,
+    read,
     reads,
     v1,
 )
@@ -63,6 +66,30 @@ def test_each_sample_is_judged_by_itself(name):
     for workers in ("auto", "auto", 2):
         torch.testing.assert_close(list(sk.Loader(data, 4, seed=0, num_workers=workers)), expected)
     assert data.stats.hits >= 2 * 14
+
+
+RARE_DRAWS = {
+    "numpy": lambda self: np.random.rand(),
+    "python": lambda self: random.random(),
+    "torch": lambda self: torch.rand(1).item(),
+    "the transform's": lambda self: self.aug.transforms[1].py_random.random(),
+}
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize("name", RARE_DRAWS)
+def test_a_draw_that_no_sample_made_before_follows_the_seed(name, is_first):
+    def get(self, index):
+        number = draw(self) if index == 5 and is_first else 0.0
+        image = self.aug(image=read(index))["image"]
+        return image / 255, draw(self) if index == 5 and not is_first else number
+
+    draw = RARE_DRAWS[name]
+    plain = Own(get, aug=album())
+    expected, data = list(sk.Loader(plain, 8, seed=0)), sk.CachedDataset(plain)
+    reads.clear()
+    torch.testing.assert_close(list(sk.Loader(data, 8, seed=0, num_workers=0)), expected)
+    assert sorted(reads) == sorted([*range(16), 5])
 
 
 @pytest.mark.parametrize(

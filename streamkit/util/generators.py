@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-# The modules ``random`` and ``numpy.random`` stand for their global generators.
+# The modules ``random``, ``numpy.random`` and ``torch.cuda`` stand for their global generators.
 Generator = (
     torch.Generator | random.Random | np.random.Generator | np.random.RandomState | ModuleType
 )
@@ -30,6 +30,9 @@ def state_of(generator: Any) -> GeneratorState:
         return generator.bit_generator.state
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy()
+    if generator is torch.cuda:  # asking would start CUDA, so its start counts as a draw
+        states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        return [state.tolist() for state in states]
     if generator is random or isinstance(generator, random.Random):
         return generator.getstate()
     return generator.get_state(legacy=False)
@@ -41,6 +44,8 @@ def restore(generator: Any, state: GeneratorState) -> None:
         generator.bit_generator.state = state
     elif isinstance(generator, torch.Generator):
         generator.set_state(torch.from_numpy(np.asarray(state, np.uint8)))
+    elif generator is torch.cuda:
+        pass  # it is only watched: a model in another thread may have drawn from it meanwhile
     elif generator is random or isinstance(generator, random.Random):
         version, words, spare_normal = state
         generator.setstate((version, tuple(words), spare_normal))

@@ -110,3 +110,22 @@ def test_other_arguments_are_refused_with_the_way_out():
 
     with pytest.raises(TypeError, match="not a Photos.*@staticmethod"):
         Photos().read("a.png")
+
+
+@pytest.mark.parametrize("starts_cuda", [False, True])
+def test_a_draw_on_a_fake_gpu_is_seen(monkeypatch, starts_cuda):
+    # In the place of CUDA's own state, which no survey of the function can see.
+    monkeypatch.setattr(torch.cuda, "started", not starts_cuda, raising=False)
+    monkeypatch.setattr(torch.cuda, "offset", 0, raising=False)
+    states = lambda: [torch.tensor([torch.cuda.offset], dtype=torch.uint8)]  # noqa: E731
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: torch.cuda.started)
+    monkeypatch.setattr(torch.cuda, "get_rng_state_all", states)
+
+    @sk.cached
+    def feature(with_dropout):
+        torch.cuda.started = True
+        torch.cuda.offset += with_dropout
+        return torch.cuda.offset
+
+    assert [feature(True), feature(True), feature(False), feature(False)] == [1, 2, 2, 2]
+    assert feature.stats.hits == 1

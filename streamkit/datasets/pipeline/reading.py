@@ -93,21 +93,33 @@ class Reading:
             stopwatch.lap(stopwatch.CACHE)
 
     def _next_group(self, positions: Iterator[int], may_regroup: bool) -> list[_Underway]:
-        """Only new recordings wait for others: they share no memory with the user's code."""
+        if (first := next(positions, None)) is None:
+            return []
+        if recalled := self._recalled(first):
+            return [recalled]
+        sample_loader, cache = self._stage.sample_loader, self._cache
+        # Until an entry is stored, nothing says how large the first steps make a recording.
+        if may_regroup and sample_loader.records_all and cache and cache.held:
+            return self._recorded_in_a_row(first, positions, cache.mean_entry_size())
+        return [self._loaded(first, None)]
+
+    def _recorded_in_a_row(self, first: int, others: Iterator[int], usual: int) -> list[_Underway]:
+        """New recordings of at least the `usual` size, and perhaps one sample that is not.
+
+        Only recordings can wait for others, since they share no memory with the user's code.
+        """
         sample_loader = self._stage.sample_loader
-        group: list[_Underway] = []
-        generators, size = None, 0
-        for position in positions:
-            if recalled := self._recalled(position):
-                return [*group, recalled]
-            if may_regroup and not group and sample_loader.watch and sample_loader.records_all:
-                generators = sample_loader.watch.generators()
-            group.append(new := self._loaded(position, generators))
-            if not (generators and new.may_be_kept and (recording := _recording_in(new.sample))):
+        assert sample_loader.watch is not None
+        generators = sample_loader.watch.generators()
+        room = min(_GROUP_BYTES, ledger().allowed * _GROUP_SHARE)
+        group = [self._loaded(first, generators)]
+        while group[-1].may_be_kept and (recording := _recording_in(group[-1].sample)):
+            room -= max(recording.input_bytes, usual)
+            if room <= 0 or (position := next(others, None)) is None:
                 break
-            size += recording.input_bytes
-            if size > min(_GROUP_BYTES, ledger().allowed * _GROUP_SHARE):
-                break
+            group.append(self._recalled(position) or self._loaded(position, generators))
+        if sample_loader.keeps_nothing:  # the last has changed the transform, say
+            group[:-1] = [self._loaded(one.position, None) for one in group[:-1]]
         return group
 
     def _recalled(self, position: int) -> _Underway | None:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import operator
 import os
 import random
@@ -64,6 +65,7 @@ class SampleRecorder:
 
     With `expects_draws` it looks for them before it hands out a stand-in, which takes time, but
     saves running `make` again. If the code `catches` errors, it is watched for them all along.
+    A sample that has not had its `seed` gets it once it turns out that it cannot be kept.
 
     Attributes:
         obstacle: Why the sample may not be kept, if there is a reason.
@@ -76,7 +78,9 @@ class SampleRecorder:
         kinds: Kinds | None,
         expects_draws: bool,
         catches: bool,
+        seed: Callable[[], None] | None,
     ) -> None:
+        self._seed = seed
         self._catches = catches
         self._expects_draws = expects_draws
         self._is_deceiving = False
@@ -107,6 +111,7 @@ class SampleRecorder:
                 sample = make()
         except Exception:
             if not self.has_recorded:
+                self._seed_late()  # or the error might be due to a draw without the seed
                 raise
             self.obstacle = self.obstacle or _HANDS_IT_ON
             sample = None
@@ -116,6 +121,8 @@ class SampleRecorder:
                 outer.obstacle = self.obstacle
         self._look_for_draws()
         if not self.has_recorded:
+            if self.obstacle:
+                self._seed_late()
             return sample
         self._recording.sample = mapped(sample, _as_stored)
         del sample
@@ -158,6 +165,8 @@ class SampleRecorder:
             if self.has_recorded and self.obstacle:
                 raise CannotRecord
             self._drop_deceptions()
+            if self.obstacle:
+                self._seed_late()
             result = as_written(transform, *given.args, **given.kwargs)
             self._attributes[number] = split.attributes()  # which some change as they run
             if split.is_fixed:  # albumentations draws a number even so
@@ -245,6 +254,16 @@ class SampleRecorder:
     def _look_for_draws(self) -> None:
         if not self.obstacle and self._generators.have_changed():
             self.obstacle = DRAWS
+
+    def _seed_late(self) -> None:
+        """Give the sample the seed that it lacks. If it has drawn already, it must start again."""
+        if self._seed is None:
+            return
+        if self.obstacle == DRAWS or self._generators.have_changed():
+            self.obstacle = self.obstacle or DRAWS
+            raise CannotRecord
+        self._seed()
+        self._seed = None
 
     @contextlib.contextmanager
     def _unobserved(self) -> Iterator[None]:
@@ -364,7 +383,8 @@ def _outline(value: object) -> object:
     if type(value) is StandIn:
         return value.about[2].origin
     if isinstance(value, np.ndarray | torch.Tensor | Image.Image):
-        return hash((type(value), *(getattr(value, name, None) for name in stand_in.FACTS)))
+        facts = (getattr(value, name, None) for name in stand_in.FACTS)
+        return hash((type(value), *itertools.filterfalse(callable, facts)))
     is_a_type = isinstance(value, type | np.dtype | torch.dtype | np.ufunc)
     is_a_word = isinstance(value, str) and value.isalnum() and len(value) < 10  # such as "float32"
     return value if is_a_type or is_a_word else type(value)

@@ -107,7 +107,7 @@ class Watch:
     def generators(self) -> States:
         """The states, right now, of all generators that the code is known to reach."""
         in_transforms = (getattr(owner, name) for owner, name in self._places)
-        return States([*GLOBALS.values(), *self._survey.generators, *in_transforms])
+        return States([*GLOBALS.values(), torch.cuda, *self._survey.generators, *in_transforms])
 
     def make(
         self, make: Callable[[], object], records: bool = False, unseeded: Unseeded | None = None
@@ -126,13 +126,14 @@ class Watch:
         return Made(made.value, self.obstacle or made.obstacle)
 
     def _make(self, make: Callable[[], object], records: bool, unseeded: Unseeded | None) -> Made:
-        generators, seed = unseeded or (None, lambda: None)
+        generators, seed = unseeded or (None, None)
         if obstacle := self.obstacle or self._change_since_the_survey():
-            seed()
+            if seed:
+                seed()
             return Made(make(), obstacle)
         generators, kinds = generators or self.generators(), self._kinds if records else None
         recorder = SampleRecorder(
-            self.transforms, generators, kinds, self._has_drawn, self._survey.catches
+            self.transforms, generators, kinds, self._has_drawn, self._survey.catches, seed
         )
         before = copy.copy(generators)
         try:
@@ -140,9 +141,10 @@ class Watch:
         except CannotRecord:
             value = _AGAIN
         self._has_drawn |= recorder.obstacle == DRAWS
-        if value is _AGAIN or (unseeded and recorder.obstacle):
+        if value is _AGAIN:
             before.restore()
-            seed()
+            if seed:
+                seed()
             value = self._make_again(make)
         return Made(value, recorder.obstacle)
 

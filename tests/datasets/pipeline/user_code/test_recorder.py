@@ -15,6 +15,7 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 import streamkit as sk
+from streamkit.datasets.pipeline.user_code import recorder
 from streamkit.datasets.pipeline.values import are_equal
 from tests.data import class_images, write_folder
 from tests.datasets.pipeline.user_code.classes import (
@@ -24,6 +25,7 @@ from tests.datasets.pipeline.user_code.classes import (
     Own,
     album,
     pair,
+    photo,
     read,
     reads,
     v1,
@@ -68,6 +70,7 @@ def test_each_sample_is_judged_by_itself(name):
     assert data.stats.hits >= 2 * 14
 
 
+NEVER = 0.0
 RARE_DRAWS = {
     "numpy": lambda self: np.random.rand(),
     "python": lambda self: random.random(),
@@ -80,16 +83,62 @@ RARE_DRAWS = {
 @pytest.mark.parametrize("name", RARE_DRAWS)
 def test_a_draw_that_no_sample_made_before_follows_the_seed(name, is_first):
     def get(self, index):
-        number = draw(self) if index == 5 and is_first else 0.0
+        number = draw(self) if index == 13 and is_first else 0.0
         image = self.aug(image=read(index))["image"]
-        return image / 255, draw(self) if index == 5 and not is_first else number
+        return image / 255, draw(self) if index == 13 and not is_first else number
 
     draw = RARE_DRAWS[name]
     plain = Own(get, aug=album())
     expected, data = list(sk.Loader(plain, 8, seed=0)), sk.CachedDataset(plain)
     reads.clear()
     torch.testing.assert_close(list(sk.Loader(data, 8, seed=0, num_workers=0)), expected)
-    assert sorted(reads) == sorted([*range(16), 5])
+    assert sorted(reads) == sorted([*range(16), 13])
+
+
+def test_an_error_that_follows_a_rare_draw_follows_the_seed():
+    def get(self, index):
+        if index == 13:
+            raise ValueError(random.random())
+        return self.transform(photo(index)) * 2
+
+    plain, errors = Own(get, transform=v1()), []
+    for data in plain, sk.CachedDataset(plain):
+        with pytest.raises(ValueError) as caught:
+            list(sk.Loader(data, 8, seed=0, num_workers=0))
+        errors.append(caught.value.args[0])
+    assert errors[0] == errors[1]
+
+
+def test_a_setting_for_one_rare_row_reaches_no_other_and_is_made_once():
+    def get(self, index):
+        self.aug.transforms[2].p = 1.0 if index == 13 else NEVER
+        return self.aug(image=read(index))["image"] / 255
+
+    def dataset():
+        steps = album()
+        steps.transforms[2].p = NEVER
+        return Own(get, aug=steps)
+
+    expected, data = list(sk.Loader(dataset(), 8, seed=0)), sk.CachedDataset(dataset())
+    reads.clear()
+    torch.testing.assert_close(list(sk.Loader(data, 8, seed=0, num_workers=0)), expected)
+    assert reads.count(13) == 1
+
+
+def test_a_recording_that_its_first_steps_make_large_is_stored_before_the_next_is_made():
+    def get(self, index):
+        cached.append(sk.usage().cache)
+        return self.steps(photo(index)) * 2
+
+    sk.configure(memory="100MB")
+    cached, steps = [], T.Compose([T.Resize((900, 900)), T.RandomCrop(8), T.ToTensor()])
+    list(sk.Loader(sk.CachedDataset(Own(get, steps=steps)), 8, num_workers=0))
+    assert len(set(cached[-16:])) == 16
+
+
+def test_tensors_at_other_addresses_are_of_one_kind():
+    tensors = [torch.zeros(3, 4, 4, dtype=torch.uint8) for _ in range(2)]
+    assert len({repr(recorder._outline(one)) for one in tensors}) == 1
 
 
 @pytest.mark.parametrize(

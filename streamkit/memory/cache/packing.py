@@ -56,9 +56,8 @@ class Lossy:
         if self._half_will_do and (planes := _as_yuv(self._array)) is not None:
             # As a vector, which is not packed again.
             return _from_yuv, (planes.ravel(), *self._array.shape[:2])
-        if self._half_will_do:
-            levels = np.rint(self._array.transpose(2, 0, 1) * np.float32(63 / 255))
-            return _from_six_bits, (levels.astype(np.uint8),)
+        if self._half_will_do and self._array.nbytes <= _MOST_BYTES:
+            return _from_six_bits, (_as_six_bits(self._array),)
         stream = io.BytesIO()
         Image.fromarray(self._array).save(stream, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
         return _from_jpeg, (stream.getvalue(),)
@@ -86,6 +85,11 @@ def _from_yuv(planes: np.ndarray, height: int, width: int) -> np.ndarray:
         raise ImportError("OpenCV, which packed this entry, is no longer installed")
     planes = planes.reshape(-1, width + width % 2)
     return cv2.cvtColor(planes, cv2.COLOR_YUV2RGB_I420)[:height, :width]
+
+
+def _as_six_bits(array: np.ndarray) -> np.ndarray:
+    planes = array.transpose(2, 0, 1).astype(np.uint16)
+    return ((planes * 63 + 127) // 255).astype(np.uint8)
 
 
 def _from_six_bits(planes: np.ndarray) -> np.ndarray:

@@ -265,7 +265,9 @@ def _padded(
     dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
     if not dtype.is_floating_point and torch.tensor(fill).to(dtype).item() != fill:
         dtype = torch.int64 if isinstance(fill, int) else torch.float32  # -100 in a uint8 mask
-    batch = torch.full((len(tensors), *shapes.amax(0).tolist()), fill, dtype=dtype)
+    batch = torch.full(
+        (len(tensors), *shapes.amax(0).tolist()), fill, dtype=dtype, device=first.device
+    )
     for row, tensor in zip(batch, tensors, strict=True):
         row[tuple(map(slice, tensor.shape))] = tensor
     return batch, shapes[:, list(axes)]

@@ -95,11 +95,13 @@ class CudaMover(DeviceMover):
 
     def send(self, batch: object) -> object:
         """Start the copies. Torch does not reuse a pinned buffer until its copy has finished."""
-        tensors, unfinished = [], None
+        tensors, unfinished, staged = [], None, None
 
         def send_one(tensor: torch.Tensor) -> torch.Tensor:
             if not is_plain(tensor):  # its own ``to`` knows best, and is called on delivery
                 return tensor
+            if tensor is not staged and tensor.is_pinned():
+                tensor = tensor.clone()  # its owner may fill it again while it crosses
             tensors.append(_start_copy(_pinned(tensor), self.device))
             return tensors[-1]
 
@@ -108,6 +110,7 @@ class CudaMover(DeviceMover):
                 # Without the host's copies, which the budget no longer counts.
                 unfinished = replace(batch, pixels=np.empty(0), rest=None, patches=())
                 batch = _gathered(batch)
+                staged = batch.pixels
             moved = map_tensors(batch, send_one)
             return _Crossing(moved, unfinished, tensors, self._stream.record_event())
 

@@ -21,6 +21,7 @@ from streamkit.loading.devices import on_the_cpu
 from streamkit.loading.makers import MadeBatch, Maker, StreamMaker
 from streamkit.loading.order.requests import BatchRequest, PassRequests
 from streamkit.loading.prefetch import LoadOptions, Prefetcher, ReadyBatch, RequestAt, Workers
+from streamkit.loading.worker import WorkerTraceback
 from streamkit.memory.budget.making import current_account
 from streamkit.memory.budget.system import reuse_heap
 from streamkit.memory.leaks.walk import ram_held_by
@@ -226,7 +227,15 @@ class IndexedEngine(Engine):
         if (prefetcher := self._workers.prefetcher) is None:
             return self._make_here(request)
         prefetcher.submit(self._allowance.depth())
-        ready = prefetcher.take(self._options.timeout)
+        try:
+            ready = prefetcher.take(self._options.timeout)
+        except RuntimeError as error:
+            lacked_the_gpu = isinstance(error.__cause__, WorkerTraceback) and "CUDA" in str(error)
+            if self._options.num_workers or not lacked_the_gpu:
+                raise
+            self._stop()
+            self._workers.need_the_gpu = True
+            return self._next(request)
         return self._finish(ready, request) if isinstance(ready.batch, HeadStart) else ready
 
     def _make_here(self, request: BatchRequest) -> ReadyBatch:
@@ -256,7 +265,10 @@ class IndexedEngine(Engine):
         coming = self._requests.rest(self._taken)
         work = self._maker.work(coming)
         self._work = dataclasses.replace(work, is_quick=self._is_quick(samples * weight.size))
-        self.placement = choose_place(self._work, options.request(follows_sampler=coming is None))
+        asked = options.request(follows_sampler=coming is None)
+        if self._workers.need_the_gpu:
+            asked = dataclasses.replace(asked, forks=False)
+        self.placement = choose_place(self._work, asked)
         self._allowance.observe(samples * weight.size, samples * weight.scratch)
         if self.placement.is_quick:
             assert isinstance(self._maker, PipelineMaker)

@@ -131,6 +131,7 @@ class Workers:
         self.allowance = PrefetchAllowance()
         self.prefetcher: Prefetcher | None = None
         self.processes: list[Worker] = []
+        self.need_the_gpu = False  # which a forked process cannot use
         self._idle: list[Worker] = []
         self._idle_maker: Maker | None = None
         self._timer: threading.Timer | None = None

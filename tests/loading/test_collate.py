@@ -56,3 +56,8 @@ def test_a_rate_of_the_users_own_does_not_make_a_field_audio():
     batch = sk.pad_collate(videos)
     assert batch["frames"].shape == (2, 5, 4)
     assert batch["frames_rate"].tolist() == [23, 25]
+
+
+def test_padded_fields_stay_on_their_device():
+    samples = [{"x": torch.zeros(length, device="meta")} for length in (2, 3)]
+    assert sk.pad_collate(samples)["x"].is_meta

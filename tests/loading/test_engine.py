@@ -1,12 +1,15 @@
 import multiprocessing
+import os
 import platform
 import time
 
 import pytest
 import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
+from torchvision import transforms as T
 
 import streamkit as sk
-from tests.data import encoded, picture, write_zip
+from tests.data import Made, encoded, picture, write_zip
 from tests.kernels import run_script
 
 PAGES_OF_AN_IMAGE = 3 * 224 * 224 // 4096
@@ -58,3 +61,45 @@ def test_first_batches_that_turn_out_not_to_fit_are_dropped():
     first = next(batches)
     assert set(multiprocessing.active_children()) <= others
     assert torch.cat([one[:, 0] for one in (first, *batches)]).tolist() == list(range(32))
+
+
+class OnGpu:
+    """Like a CUDA tensor, it cannot be made in a forked process."""
+
+    def __init__(self, process, message):
+        if process != os.getpid():
+            raise RuntimeError(message)
+        self.arguments = process, message
+
+    def __reduce__(self):
+        return OnGpu, self.arguments
+
+
+def cached_with_a_label_on_the_gpu(message="Cannot re-initialize CUDA in forked subprocess"):
+    transform, process = T.Compose([T.RandomCrop(8), T.ToTensor()]), os.getpid()
+
+    def make(index):
+        return transform(picture(index)) * 2, {"where": OnGpu(process, message)}
+
+    return sk.CachedDataset(Made(8, make))
+
+
+@pytest.fixture
+def gpu_labels_collate(monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, OnGpu, lambda batch, **_: len(batch))
+
+
+def test_a_pass_that_streamkit_forked_goes_on_here_if_it_needs_cuda(gpu_labels_collate):
+    data = cached_with_a_label_on_the_gpu()
+    first, second = (list(sk.Loader(data, 4, seed=0)) for _ in range(2))
+    torch.testing.assert_close(second, first)
+    assert data.stats.misses == 8
+
+
+def test_workers_that_were_asked_for_and_other_errors_are_not_tried_again(gpu_labels_collate):
+    data, other = cached_with_a_label_on_the_gpu(), cached_with_a_label_on_the_gpu("other")
+    list(data), list(other)
+    with pytest.raises(RuntimeError, match="CUDA in forked"):
+        list(sk.Loader(data, 4, num_workers=2))
+    with pytest.raises(RuntimeError, match="other"):
+        list(sk.Loader(other, 4))

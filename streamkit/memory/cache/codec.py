@@ -87,7 +87,7 @@ def _reduce_tensor(value: object) -> object:
         return NotImplemented
     data = value if kind is torch.Tensor else value.as_subclass(torch.Tensor)
     unusual = data.requires_grad or data.is_quantized or data.is_nested
-    if unusual or not data.is_cpu or data.layout != torch.strided:
+    if unusual or data.is_meta or data.layout != torch.strided:
         return NotImplemented
     # An image that was decoded for albumentations stays as that can crop it without a copy.
     is_image = kind is not torch.Tensor and data.ndim == 3 and data.dtype is torch.uint8
@@ -96,14 +96,16 @@ def _reduce_tensor(value: object) -> object:
     try:
         array = data.numpy(force=True)
     except TypeError:  # NumPy has no bfloat16, say
-        array = data.view(getattr(torch, f"int{8 * data.itemsize}")).numpy()
+        array = data.view(getattr(torch, f"int{8 * data.itemsize}")).numpy(force=True)
     array = np.asarray(array, order="C")
-    return _rebuild_tensor, (array, data.dtype, kind, vars(value), channels_last)
+    device = None if data.is_cpu else data.device
+    return _rebuild_tensor, (array, data.dtype, device, kind, vars(value), channels_last)
 
 
 def _rebuild_tensor(
     array: np.ndarray,
     dtype: "torch.dtype",
+    device: "torch.device | None",
     kind: type,
     state: dict[str, object],
     channels_last: bool,
@@ -113,6 +115,8 @@ def _rebuild_tensor(
     tensor = torch.from_numpy(array.transpose(2, 0, 1) if channels_last else array)
     if tensor.dtype is not dtype:
         tensor = tensor.view(dtype)
+    if device is not None:
+        tensor = tensor.to(device)
     if kind is not torch.Tensor:
         tensor = tensor.as_subclass(kind)
     vars(tensor).update(state)

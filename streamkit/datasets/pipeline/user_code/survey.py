@@ -294,7 +294,8 @@ def _standing_for(*values: object) -> tuple[object, ...]:
 def _reduce_array(array: np.ndarray | torch.Tensor) -> object:
     if isinstance(array, torch.Tensor):
         plain = array.as_subclass(torch.Tensor).detach()
-        if plain.is_meta:
+        # A forked worker cannot read its parent's GPU, so nothing that it makes depends on that.
+        if plain.is_meta or (plain.is_cuda and not torch.cuda.is_initialized()):
             return _standing_for(tuple(plain.shape))
         flat = plain.cpu().to_dense().contiguous().view(-1)
         flat = flat.as_strided(flat.shape, (1,))

@@ -108,7 +108,8 @@ def in_turns(name, root, rounds, **options):
 
 
 def spread(ratios):
-    return f"{np.median(ratios):.1f} ({min(ratios):.1f}–{max(ratios):.1f})"
+    form = ".1f" if np.median(ratios) >= 2 else ".2f"
+    return f"{np.median(ratios):{form}} ({min(ratios):{form}}–{max(ratios):{form}})"
 
 
 def row(*cells):

@@ -83,9 +83,8 @@ class Reading:
             while group := self._next_group(positions, may_regroup and self._are_distinct):
                 self._run_heads(group)
                 self._store(group)
-                while (
-                    group
-                ):  # so that this frame does not keep a sample that the caller has dropped
+                # Popped, so that this frame does not keep a sample that the caller has dropped.
+                while group:
                     yield self._finished(group.pop(0))
         finally:
             self._unstored.flush()
@@ -140,7 +139,7 @@ class Reading:
         return _Underway(position, sample, is_new=False)
 
     def _loaded(self, position: int, generators: States | None) -> _Underway:
-        """With the `generators` as they are now, it is recorded before it gets its seed."""
+        """A new sample. Given the present states of the `generators`, it is recorded unseeded."""
         seed = functools.partial(self._before_loading, position, False)
         if generators is None:
             seed()

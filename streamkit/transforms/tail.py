@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +21,8 @@ Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 _CHUNK = 800_000
 # Images of this many values are converted one by one, which saves stacking them.
 _LARGE = 50_000
+# OpenCV converts up to this many values at once, and rounds those that are left over another way.
+_VECTOR = 64
 
 
 class ImageStack(Protocol):
@@ -128,42 +130,49 @@ class Tail:
     def apply(
         self, pixels: ImageStack, flips: np.ndarray | None, allocate: Allocate, threads: int = 1
     ) -> np.ndarray:
-        count, *shape = pixels.shape
+        count, channels, height, width = pixels.shape
         out = allocate(pixels.shape, np.float32 if self.factors else np.uint8)
-        step = max(1, _CHUNK // math.prod(shape))
-        if self.uses_opencv(pixels.shape):
-            split_over_threads(partial(self._in_one_pass, pixels, flips, out), count, threads)
-            return out
+        on_opencv = self.uses_opencv(pixels.shape)
+        convert = self._in_one_pass if on_opencv else self._in_numpy
+        step = max(1, _CHUNK // (channels * height * width))
+        if on_opencv and height * width % _VECTOR:
+            step = 1  # or an image's last bits would depend on its place in the batch
+        chunks = [slice(start, start + step) for start in range(0, count, step)]
 
-        def convert(chunks: range) -> None:
-            # NumPy copies planes that are smaller than its buffer, which takes half as long again.
-            before = np.setbufsize(1024)
-            try:
-                for rows in (slice(at * step, (at + 1) * step) for at in chunks):
-                    _fill(target := out[rows], pixels, rows, flips)
-                    for operation, factor in zip((np.multiply, np.add), self.factors, strict=False):
-                        operation(target, factor.numpy(), out=target)
-            finally:
-                np.setbufsize(before)
+        def convert_each(numbers: range) -> None:
+            for number in numbers:
+                convert(out[chunks[number]], pixels, chunks[number], flips)
 
-        split_over_threads(convert, -(-count // step), threads)
+        split_over_threads(convert_each, len(chunks), threads)
         return out
 
     def uses_opencv(self, shape: tuple[int, ...]) -> bool:
         """Whether `apply` uses OpenCV. Its last bit may differ, so `on_tensor` cannot stand in."""
         return self.may_use_opencv and bool(self.factors) and math.prod(shape[1:]) >= _LARGE
 
+    def _in_numpy(
+        self, target: np.ndarray, pixels: ImageStack, rows: slice, flips: np.ndarray | None
+    ) -> None:
+        _fill(target, pixels, rows, flips)
+        # NumPy copies planes that are smaller than its buffer, which takes half as long again.
+        before = np.setbufsize(1024)
+        try:
+            for operation, factor in zip((np.multiply, np.add), self.factors, strict=False):
+                operation(target, factor.numpy(), out=target)
+        finally:
+            np.setbufsize(before)
+
     def _in_one_pass(
-        self, pixels: ImageStack, flips: np.ndarray | None, out: np.ndarray, positions: range
+        self, target: np.ndarray, pixels: ImageStack, rows: slice, flips: np.ndarray | None
     ) -> None:
         cv2 = opencv()
         assert cv2 is not None and self.scale is not None
-        scales, shifts = (v.tolist() for v in np.broadcast_arrays(self.scale, self.shift))
-        for at in positions:
-            rows = slice(at, at + 1)
-            (planes,) = flip(pixels[rows], None if flips is None else flips[rows])
-            for plane, target, scale, shift in zip(planes, out[at], scales, shifts, strict=True):
-                cv2.addWeighted(plane, scale, plane, 0, shift, target, cv2.CV_32F)
+        # One call does a channel of every image, since threads queue for the GIL after each call.
+        shape = (*target.shape[:2], -1)
+        sources = flip(pixels[rows], None if flips is None else flips[rows]).reshape(shape)
+        for channel, (scale, shift) in enumerate(np.broadcast(self.scale, self.shift)):
+            source, out = sources[:, channel], target.reshape(shape)[:, channel]
+            cv2.addWeighted(source, scale, source, 0, shift, out, cv2.CV_32F)
 
     def on_tensor(
         self,

@@ -54,3 +54,13 @@ def test_large_images_of_a_given_size_are_normalised_as_torchvision_does(tmp_pat
     loader = sk.Loader(sk.ImageDataset(tmp_path, transform, labels=None, size=144), 3)
     first, later = (next(iter(loader))[0] for _ in range(2))
     assert torch.equal(first, later) and torch.allclose(first, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [232, 233, 301])
+def test_a_large_image_has_the_same_bits_wherever_it_lies_in_its_batch(tmp_path, size):
+    for n, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (7, size, size, 3))):
+        Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{n}.png")
+    transform = v1.Compose([v1.ToTensor(), v1.Normalize([0.485], [0.229])])
+    data = sk.ImageDataset(tmp_path, transform, labels=None, size=size)
+    ((together, _),) = sk.Loader(data, 7)
+    assert torch.equal(together, torch.cat([image for image, _ in sk.Loader(data, 1)]))

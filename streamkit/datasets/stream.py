@@ -10,6 +10,7 @@ from streamkit.datasets.pipeline.pipeline import Pipeline
 from streamkit.datasets.pipeline.sample_loader import Policy
 from streamkit.records.choosing import field_records
 from streamkit.records.fields import Field
+from streamkit.records.labels.agreement import require_agreement_with_the_latest
 from streamkit.records.labels.catalog import Classes, Labelling, TargetColumns
 from streamkit.records.labels.reading import TableSource
 from streamkit.settings import Size
@@ -92,17 +93,19 @@ class StreamDataset(BaseDataset):
             name: f if isinstance(f, Field) else Field(f) for name, f in (fields or {}).items()
         }
         columns = None if callable(target) else target
+        labelling = Labelling(table, key, columns, classes, drop_unmatched, encoding)
         records = field_records(
             source,
             split,
             config,
             given or None,
-            Labelling(table, key, columns, classes, drop_unmatched, encoding),
+            labelling,
             target if callable(target) else None,
             grouped=group_rows,
             exif=exif,
             same_size=prepare is None,
         )
+        require_agreement_with_the_latest(records.name, records.catalog, labelling)
         # With a sample for each row, prepare must see the row, which is added after the cache.
         late_prepare, prepare = (prepare, None) if group_rows == "each" else (None, prepare)
         # With a prepare or a key the user has said what is cached, for views with any transform.

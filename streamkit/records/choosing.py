@@ -29,12 +29,12 @@ from streamkit.records.field_records import FieldRecords
 from streamkit.records.fields import Field
 from streamkit.records.images import ImageRecords
 from streamkit.records.labels import joining, reading
+from streamkit.records.labels.agreement import require_the_same_numbers
 from streamkit.records.labels.catalog import (
     Catalog,
     Labelling,
     are_only_numbers,
     class_list,
-    require_the_same_numbers,
 )
 from streamkit.records.matching import Matched, match_files
 from streamkit.records.records import Records

@@ -125,28 +125,6 @@ def are_only_numbers(classes: list[str]) -> bool:
     return classes == list(map(str, range(len(classes))))
 
 
-def require_the_same_numbers(
-    own: Sequence[str], where: str, theirs: Sequence[str], there: str
-) -> None:
-    """Raise if two splits share a class, but give a class two numbers or a number two classes."""
-    number = {name: label for label, name in enumerate(theirs)}
-    # A label that has no name is called by its number, and agrees with any class.
-    named = {label: name for label, name in enumerate(theirs) if name != str(label)}
-    shares_a_class = not set(own).isdisjoint(named.values())
-    for label, name in enumerate(own):
-        if number.get(name, label) != label:
-            fault = f"{name!r} would be {label} in one and {number[name]} in the other"
-        elif shares_a_class and name not in (str(label), named.get(label, name)):
-            fault = f"{label} would be {name!r} in one and {named[label]!r} in the other"
-        else:
-            continue
-        raise LabelError(
-            f"{where} has the classes {examples(own)}, and {there} has {examples(theirs)}, so "
-            f"{fault}. Their names do not show whether they are splits of one dataset. If so, "
-            "pass both the same classes=. If not, pass this one's own as classes=."
-        )
-
-
 def number_labels(
     found: Sequence[str], classes: Classes | None, where: str
 ) -> tuple[np.ndarray, list[str]]:

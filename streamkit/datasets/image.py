@@ -18,8 +18,8 @@ from streamkit.datasets.pipeline.sample_loader import Policy
 from streamkit.decode.image import Colour, ImageOptions
 from streamkit.records.choosing import image_records
 from streamkit.records.image_labels import GivenLabels, features_of
-from streamkit.records.labels.agreement import require_agreement_with_the_latest
 from streamkit.records.labels.catalog import Classes, Labelling, TargetColumns
+from streamkit.records.neighbours import require_agreement_with_the_latest
 from streamkit.settings import Size
 from streamkit.sources.locate import Location
 from streamkit.transforms.plan import PlanOptions
@@ -204,7 +204,7 @@ class ImageDataset(BaseDataset):
         )
         options = ImageOptions(size, bool(exif), bool(keep_depth), background)
         records = image_records(source, split, config, image, labelling, options)
-        require_agreement_with_the_latest(records.name, records.catalog, labelling)
+        require_agreement_with_the_latest(records, labelling)
         self._default_transform = None if keep_depth else PILToTensor()
         targets = ArrayTargets(records.catalog.targets)
         pipeline = Pipeline(

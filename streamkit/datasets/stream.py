@@ -10,9 +10,9 @@ from streamkit.datasets.pipeline.pipeline import Pipeline
 from streamkit.datasets.pipeline.sample_loader import Policy
 from streamkit.records.choosing import field_records
 from streamkit.records.fields import Field
-from streamkit.records.labels.agreement import require_agreement_with_the_latest
 from streamkit.records.labels.catalog import Classes, Labelling, TargetColumns
 from streamkit.records.labels.reading import TableSource
+from streamkit.records.neighbours import require_agreement_with_the_latest
 from streamkit.settings import Size
 from streamkit.sources.locate import Location
 from streamkit.transforms.plan import PlanOptions
@@ -105,7 +105,7 @@ class StreamDataset(BaseDataset):
             exif=exif,
             same_size=prepare is None,
         )
-        require_agreement_with_the_latest(records.name, records.catalog, labelling)
+        require_agreement_with_the_latest(records, labelling)
         # With a sample for each row, prepare must see the row, which is added after the cache.
         late_prepare, prepare = (prepare, None) if group_rows == "each" else (None, prepare)
         # With a prepare or a key the user has said what is cached, for views with any transform.

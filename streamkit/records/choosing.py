@@ -29,12 +29,12 @@ from streamkit.records.field_records import FieldRecords
 from streamkit.records.fields import Field
 from streamkit.records.images import ImageRecords
 from streamkit.records.labels import joining, reading
-from streamkit.records.labels.agreement import require_the_same_numbers
 from streamkit.records.labels.catalog import (
     Catalog,
     Labelling,
     are_only_numbers,
     class_list,
+    require_the_same_numbers,
 )
 from streamkit.records.matching import Matched, match_files
 from streamkit.records.records import Records
@@ -276,9 +276,8 @@ def _beside(found: Files, paths: list[str]) -> Files:
 def _is_numbered_by_name(catalog: Catalog, labelling: Labelling) -> bool:
     """Whether another set of class names would give the classes other numbers."""
     are_numbers = are_only_numbers(catalog.classes)
-    are_columns = not isinstance(labelling.target, str | int | None)
     are_truths = [name.lower() for name in catalog.classes] == ["false", "true"]
-    return not (are_numbers or are_columns or are_truths)
+    return not (are_numbers or labelling.has_several_targets or are_truths)
 
 
 def _stated_classes(rows: Rows) -> list[list[str] | None]:

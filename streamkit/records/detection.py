@@ -17,7 +17,6 @@ from streamkit.memory.budget.making import expect
 from streamkit.records.boxes.finding import annotations_of, lacks_training_ids, possible_numberings
 from streamkit.records.boxes.table import AnnotationInfo, are_outside, masks_of
 from streamkit.records.columns.opening import Files
-from streamkit.records.labels.agreement import require_the_same_numbers
 from streamkit.records.labels.catalog import (
     MOST_CLASSES,
     Catalog,
@@ -25,6 +24,7 @@ from streamkit.records.labels.catalog import (
     class_list,
     integer_labels,
     number_classes,
+    require_the_same_numbers,
 )
 from streamkit.records.labels.targets import one_spelling
 from streamkit.records.layout import find_images

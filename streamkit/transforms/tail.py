@@ -19,7 +19,7 @@ Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 # Values converted at a time: few enough to stay in the processor's cache between passes, and enough
 # that threads seldom meet at the GIL.
 _CHUNK = 800_000
-# Images of this many values are converted one by one, which saves stacking them.
+# Images of this many values are worth a call each, to OpenCV or to save stacking them.
 _LARGE = 50_000
 # OpenCV converts up to this many values at once, and rounds those that are left over another way.
 _VECTOR = 64

@@ -42,6 +42,11 @@ class Labelling:
     def is_automatic(self) -> bool:
         return isinstance(self.given, str) and self.given == "auto"
 
+    @property
+    def has_several_targets(self) -> bool:
+        """Whether `target` lists columns, which are then the classes."""
+        return not isinstance(self.target, str | int | None)
+
 
 @dataclass
 class Catalog:
@@ -123,6 +128,31 @@ def number_classes(
 def are_only_numbers(classes: list[str]) -> bool:
     """Whether each class is called by its own label, as those of integer labels are."""
     return classes == list(map(str, range(len(classes))))
+
+
+def require_the_same_numbers(
+    own: Sequence[str], where: str, theirs: Sequence[str], there: str
+) -> None:
+    """Raise if two splits share a class, but give a class two numbers or a number two classes."""
+    number = {name: label for label, name in enumerate(theirs)}
+    # A label that has no name is called by its number, and agrees with any class.
+    named = {label: name for label, name in enumerate(theirs) if name != str(label)}
+    shares_a_class = not set(own).isdisjoint(named.values())
+    for label, name in enumerate(own):
+        if number.get(name, label) != label:
+            fault = f"{name!r} would be {label} in one and {number[name]} in the other"
+        elif shares_a_class and name not in (str(label), named.get(label, name)):
+            fault = f"{label} would be {name!r} in one and {named[label]!r} in the other"
+        else:
+            continue
+        hint = ""
+        if are_only_numbers(list(own)) or are_only_numbers(list(theirs)):
+            hint = " Integers that are a class's number, and not its name, need classes=range(N)."
+        raise LabelError(
+            f"{where} has the classes {examples(own)}, and {there} has {examples(theirs)}, so "
+            f"{fault}. If they are splits of one dataset, pass both the same classes=, as in "
+            f"classes=train.classes. If not, pass this one's own as classes=.{hint}"
+        )
 
 
 def number_labels(

@@ -12,11 +12,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from streamkit.errors import LabelError, StreamkitError
-from streamkit.records.labels.agreement import require_the_same_numbers
 from streamkit.records.labels.catalog import (
     Catalog,
     Labelling,
     TargetColumns,
+    require_the_same_numbers,
 )
 from streamkit.records.labels.guessing import doubt_about
 from streamkit.records.labels.ids import ABSENT, AMBIGUOUS, Matcher

@@ -1,5 +1,6 @@
 """Splits that only the program links."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -98,3 +99,31 @@ def test_a_dataset_that_shares_few_classes_keeps_its_own_numbers(folder):
     pets = write_folder(folder.parent / "pets", images(["cat/a.png", "dog/b.png"]))
     both = by_frame(folder, TRAIN), sk.ImageDataset(pets)
     assert [data.class_to_idx["cat"] for data in both] == [2, 0]
+
+
+def test_a_folder_is_known_however_it_is_spelt(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    train = by_frame("photos", TRAIN)
+    with pytest.raises(sk.LabelError, match="would be"):
+        by_lists(folder, VAL)
+    assert by_lists(folder, VAL, classes=train.classes).classes == train.classes
+
+
+def test_datasets_in_between_do_not_hide_the_training_split(folder):
+    kept = [
+        by_frame(folder, TRAIN),
+        sk.ImageDataset(folder, labels=None),
+        sk.ImageDataset(folder, labels=TRAIN, target="fold"),
+    ]
+    kept.append(by_frame(folder, VAL, classes=kept[0].classes))
+    with pytest.raises(sk.LabelError, match="'cat' would be 1 in one and 2"):
+        by_frame(folder, VAL)
+
+
+def test_ages_and_arrays_are_not_compared_with_folders(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    digits = write_folder(folder.parent / "digits", images([f"{n}/a.png" for n in range(1, 6)]))
+    kept = [sk.ImageDataset(digits), by_frame("photos", TRAIN)]
+    kept.append(sk.ImageDataset(folder, labels=range(18, 27)))
+    kept.append(sk.ImageDataset(np.zeros((2, 8, 8, 3), np.uint8), labels=["bee", "cat"]))
+    assert [data.targets[0] for data in kept] == [0, 0, 18, 0]

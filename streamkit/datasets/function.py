@@ -22,6 +22,7 @@ from streamkit.memory.budget import registry
 from streamkit.memory.budget.shared import SharedFile
 from streamkit.memory.cache.cache import Cache, CacheSpec, open_cache
 from streamkit.memory.cache.store import Entry
+from streamkit.sources.folders import stamp_of
 from streamkit.transforms.sample import Sample
 
 _WORDS = 2  # of a key
@@ -192,7 +193,7 @@ def _state_of_file(path: str | os.PathLike[str]) -> tuple[int, ...] | None:
         status = os.stat(path)
     except (OSError, ValueError):
         return None
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+    return status.st_dev, status.st_ino, stamp_of(status)
 
 
 def _rebuilt(state: bytes) -> CachedFunction[..., object]:

@@ -16,12 +16,14 @@ from streamkit.records.labels.catalog import Catalog
 from streamkit.records.labels.joining import find_column
 from streamkit.records.row_choices import beside
 from streamkit.records.stored import InColumn, InFiles, StoredField
+from streamkit.sources.storage import Storage
 from streamkit.util import stopwatch
 from streamkit.util.concurrency import stopping
 from streamkit.util.names import Names
 
 Raw = TypeVar("Raw")
 _LARGE_PRIME = 1_000_000_007
+_MOST_VERIFIED = 64  # each takes a descriptor
 
 
 class Records(ABC, Generic[Raw]):
@@ -155,6 +157,23 @@ class Records(ABC, Generic[Raw]):
                 # In a plain sum, two fields that swap their values would cancel out.
                 edits = _LARGE_PRIME * edits + one.edits(rows)
         return edits
+
+    def require_unchanged(self, rows: np.ndarray) -> None:
+        """Raise for an edit that these records cannot follow, even if the rows are all cached."""
+        for storage in self._local_storages[: len(rows)]:  # so a lone read checks only one
+            storage.verify()
+        if self.catalog.origin is not None:
+            now, before = (labels[rows].tobytes() for labels in self.catalog.origin)
+            if now != before:
+                raise LabelError(
+                    f"The labels of {self.name} have been edited in place since the dataset was "
+                    "made, so they may not be those of its images. Make the dataset again."
+                )
+
+    @cached_property
+    def _local_storages(self) -> list[Storage]:
+        found = {id(each): each for one in self.stored.values() for each in one.storages}
+        return [storage for storage in found.values() if not storage.is_remote][:_MOST_VERIFIED]
 
     def fetch(self, rows: np.ndarray, now: bool) -> list[Future[None]]:
         """Start fetching remote files that are needed `now`, or by a later batch."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from streamkit.decode.array_images import is_image_shape
 from streamkit.errors import LabelError, SourceError
+from streamkit.records.columns.arrays import ArrayColumn
 from streamkit.records.columns.columns import Column, Kind, Rows
 from streamkit.records.labels import guessing
 from streamkit.records.labels.catalog import Catalog, Classes, Labelling, TargetColumns
@@ -159,7 +160,10 @@ def labelled(
     ):
         classes = encode(rows.columns[training].values(), training, classes=None)[1]
         labels = encode(column.values(), name, classes=classes)
-    return Catalog(keys, *labels)
+    catalog = Catalog(keys, *labels)
+    if main.may_be_edited and column.may_be_edited and isinstance(column, ArrayColumn):
+        catalog.origin = (live := column.rows(0, len(column))), live.copy()
+    return catalog
 
 
 def only_array(labels: Rows) -> str:

@@ -3,7 +3,7 @@
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,9 @@ from streamkit.errors import SourceError
 from streamkit.memory.budget.making import expect
 from streamkit.records.columns.columns import Column, Rows
 from streamkit.records.row_choices import beside
-from streamkit.sources.fileset import FileSet
+from streamkit.sources.fileset import ArchiveReader, FileSet
+from streamkit.sources.merged import parts_of
+from streamkit.sources.storage import Storage
 
 
 class StoredField(ABC):
@@ -24,6 +26,7 @@ class StoredField(ABC):
         count: How many files or cells there are, whether or not a row has them.
         identity: Text that changes with the files or cells, unless `edits` does.
         may_be_edited: Whether they can change while `identity` stays.
+        storages: The archives or files of rows that hold them.
         shape: Of each cell, if they are arrays.
     """
 
@@ -31,6 +34,7 @@ class StoredField(ABC):
     members: np.ndarray
     count: int
     identity: str
+    storages: Sequence[Storage]
     shape: tuple[int, ...] = ()
 
     @property
@@ -78,6 +82,8 @@ class InFiles(StoredField):
         self.count = len(files)
         self.identity = files.identity
         self._series = series
+        readers = (part.reader for part in parts_of(files))
+        self.storages = [one.storage for one in readers if isinstance(one, ArchiveReader)]
 
     @property
     def may_be_edited(self) -> bool:
@@ -125,6 +131,7 @@ class InColumn(StoredField):
         if not len(main):
             raise SourceError(f"{rows.location} has no rows. Check that it is the right file.")
         self.source = self.rows = rows
+        self.storages = rows.storages
         self.column = beside(rows, main, name)
         self.members = members
         self.count, self.shape = len(self.column), self.column.shape

@@ -105,6 +105,10 @@ class CachedStage:
         rows = np.asarray(rows, np.int64)
         return rows[~self.cache.has(self.records.slots(rows))] if self.cache else rows
 
+    def forget_edited(self, rows: np.ndarray) -> None:
+        if self.cache is not None and self.records.may_be_edited:
+            self.cache.forget_edited(self.records.slots(rows), self.records.edits(rows))
+
     def made(self, row: int) -> Sample:
         """A row after the head, for our own ends: it is neither kept nor counted."""
         sample, _ = self._make(row)

@@ -171,9 +171,9 @@ class Pipeline:
 
     def forget_edited(self, indices: np.ndarray) -> None:
         """Drop from the cache those samples whose files or arrays have changed since."""
-        if self.stage.cache is not None and self.records.may_be_edited:
-            rows = self.rows[indices]
-            self.stage.cache.forget_edited(self.records.slots(rows), self.records.edits(rows))
+        rows = self.rows[indices]
+        self.records.require_unchanged(rows)
+        self.stage.forget_edited(rows)
 
     def next_readable(self, index: int) -> int:
         """The index of the next good sample, for a caller that cannot do with nothing."""

@@ -63,7 +63,10 @@ class Reading:
         self._slots = stage.records.slots(np.array(rows, np.int64)).tolist()
         self._has_disk = self._cache is not None and self._cache.has_disk()
         self._are_distinct = len(set(self._slots)) == len(rows)
-        self._is_cold = self._are_distinct and len(stage.missing(rows)) == len(rows)
+        missing = stage.missing(rows)
+        self._is_cold = self._are_distinct and len(missing) == len(rows)
+        if not stage.records.is_lasting:  # an array may be edited now, and put back afterwards
+            stage.forget_edited(missing)
         self._unstored = _Unstored(self._cache)
         self._hits = self._misses = 0
 

@@ -185,9 +185,9 @@ class SampleLoader:
     def has_changed(self, thoroughly: bool) -> bool:
         if self.records.has_another_length():
             return True
-        if self.watch is None or self.keeps_nothing:
-            return False
-        return self.watch.has_changed(thoroughly)
+        if self.watch is None:
+            return not self.prepare.is_current()
+        return not self.keeps_nothing and self.watch.has_changed(thoroughly)
 
     @property
     def keeps_nothing(self) -> bool:

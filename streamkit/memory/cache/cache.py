@@ -7,7 +7,8 @@ hits as often as the cached share, which LRU does not.
 import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -150,7 +151,7 @@ class Cache:
             candidates = entries if at_risk else refused
             spilled = [one for one in candidates if self.disk.reads.seconds_for(one.size) < seconds]
         idle = [other.disk.path for other in self._idle_caches()] if spilled else []
-        is_on_disk = bool(spilled) and self.disk.put(spilled, self._ledger.disk_budget, idle)
+        is_on_disk = self._put_on_disk(spilled, idle)
         self.is_full = bool(refused) and not is_on_disk
         self.disk.note_cost(entries, seconds)
 
@@ -171,7 +172,7 @@ class Cache:
         unsaved = np.flatnonzero(self.ram.has(everything) & ~np.array(self.disk.has(everything)))
         some = unsaved[: 1 + size // max(1, self.mean_entry_size())].tolist()
         entries = [entry for slot in some if (entry := self.ram.get(slot))]
-        all_fitted = bool(entries) and self.disk.put(entries, self._ledger.disk_budget)
+        all_fitted = self._put_on_disk(entries)
         self.disk.note_cost(entries, self._seconds_spent() / max(1, self.ram.count))
         if all_fitted and len(some) < len(unsaved):
             return True
@@ -226,6 +227,12 @@ class Cache:
                 return entries
             finally:
                 self._account()
+
+    def _put_on_disk(self, entries: Sequence[Entry], idle: Collection[Path | None] = ()) -> bool:
+        """Store those that may be kept there. Says whether there were some, and all fitted."""
+        # The key vouches for a file as it was, so its edited form must not outlast this process.
+        kept = [one for one in entries if not (self.spec.lasting and self.ram.marks[one.slot])]
+        return bool(kept) and self.disk.put(kept, self._ledger.disk_budget, idle)
 
     def _account(self) -> None:
         if not self.ram.closed:

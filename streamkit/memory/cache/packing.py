@@ -21,6 +21,7 @@ _MOST_CHANNELS = 4
 _JPEG_QUALITY = 95
 _JPEG_LONGEST_SIDE = 65_500
 _LEAST_DECIBELS = 35
+_FEW_COLOURS = 128
 _BLOCK = 16  # rows
 # Multiplying eight bytes by this, as one number, gives their running sums.
 _ONES = np.uint64(0x0101_0101_0101_0101)
@@ -64,8 +65,10 @@ class Lossy:
 
     @staticmethod
     def takes(array: np.ndarray) -> bool:
+        """Whether it is a photograph. One of few colours may be a mask, and packs well anyway."""
         is_large = array.nbytes >= _LEAST_BYTES
-        return is_large and array.shape[2] == 3 and max(array.shape) <= _JPEG_LONGEST_SIDE
+        fits = is_large and array.shape[2] == 3 and max(array.shape) <= _JPEG_LONGEST_SIDE
+        return fits and Image.fromarray(array).getcolors(_FEW_COLOURS) is None
 
 
 def _as_yuv(array: np.ndarray) -> np.ndarray | None:

@@ -158,6 +158,11 @@ class _InMemory(ArrayColumn):
     def rows(self, start: int, stop: int) -> np.ndarray:
         return self._array[start:stop]
 
+    def cell(self, row: int) -> object:
+        if self.kind is Kind.SCALAR and not isinstance(value := self._array[row], bytes):
+            return value  # as it is now, like the cells of the arrays beside it
+        return super().cell(row)
+
     @property
     def may_be_edited(self) -> bool:
         return True

@@ -57,6 +57,8 @@ class Catalog:
     classes: list[str] = field(default_factory=list)
     columns: dict[str, Names | np.ndarray] = field(default_factory=dict)
     table_index: np.ndarray | None = None  # what pandas calls each sample's row in its table
+    # The user's own array of labels, whose images are read live, and a copy of it as it was.
+    origin: tuple[np.ndarray, np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         self.targets.flags.writeable = False

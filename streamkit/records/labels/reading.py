@@ -1,5 +1,6 @@
 """From what the user gives as a table to its columns: where it lies, and in which format."""
 
+import copy
 import csv
 import gzip
 import io
@@ -35,15 +36,18 @@ _CONSTANTS = {"Infinity": "inf", "-Infinity": "-inf", "NaN": "nan"}
 
 def load(table: Any, source: FileSet, encoding: str | None) -> tuple[Table, str]:
     """The table, and what to call it."""
+    if isinstance(table, str | os.PathLike):
+        data, where = _bytes_of(os.fsdecode(table), source)
+        return read_table(data, where, encoding), where
     if hasattr(table, "iloc"):
         is_frame = hasattr(table, "columns")
-        return from_frame(table if is_frame else table.to_frame()), "the DataFrame"
-    if isinstance(table, Mapping):
-        return from_values(["id", "label"], [list(table), list(table.values())]), "the dict"
-    if not isinstance(table, str | os.PathLike):
+        read, where = from_frame(table if is_frame else table.to_frame()), "the DataFrame"
+    elif isinstance(table, Mapping):
+        read, where = from_values(["id", "label"], [list(table), list(table.values())]), "the dict"
+    else:
         raise LabelError(f"A table is a path, DataFrame or dict, not a {type(table).__name__}.")
-    data, where = _bytes_of(os.fsdecode(table), source)
-    return read_table(data, where, encoding), where
+    read.typed = copy.deepcopy(read.typed)  # or only uncached samples would follow an edit
+    return read, where
 
 
 def of_training(where: str, encoding: str | None) -> tuple[Table, str] | None:

@@ -261,3 +261,19 @@ def test_copies_of_what_is_in_ram_never_crowd_the_disk(folder, monkeypatch):
         data = sk.ImageDataset(folder, labels=None, cache=(2 + is_saved) * PIXELS.nbytes)
         data[0]
         assert cache_of(data)._is_worth_saving() is is_saved
+
+
+@pytest.mark.parametrize("source", ["pictures", "arrays"])
+def test_fast_loses_nothing_of_a_colour_mask_that_nobody_calls_one(folder, source):
+    masks = np.stack([np.array(photograph(n)) // 128 for n in range(12)])
+    options = {"fast": True, "cache": 3 * PIXELS.nbytes}
+    if source == "arrays":
+        data = sk.StreamDataset({"y": masks}, transform=v2.CenterCrop(96), **options)
+    else:
+        files = {f"{n:02}.png": encoded(Image.fromarray(one)) for n, one in enumerate(masks)}
+        data = sk.ImageDataset(write_folder(folder.parent / "masks", files), labels=None, **options)
+    first, second = (
+        [sample["y" if source == "arrays" else 0] for sample in data] for _ in range(2)
+    )
+    assert cache_of(data).ram.has(np.arange(12)).all()
+    assert all(map(np.array_equal, first, second))

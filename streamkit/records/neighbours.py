@@ -43,7 +43,7 @@ def require_agreement_with_the_latest(records: Records[Any], labelling: Labellin
     if not records.is_lasting:  # arrays in memory lie beside nothing
         return
     location, catalog = records.name, records.catalog
-    location = location if is_url(location) else os.path.abspath(os.path.expanduser(location))
+    location = location if is_url(location) else os.path.realpath(os.path.expanduser(location))
     are_integers = catalog.targets.ndim == 1 and are_only_numbers(catalog.classes)
     used = np.unique(catalog.targets) if are_integers and catalog.classes else catalog.classes
     new = _Opened(location, weakref.ref(catalog), set(map(str, used)), not labelling.is_automatic)

@@ -1,5 +1,6 @@
 """What a pipeline needs from any collection of samples."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -11,7 +12,7 @@ import numpy as np
 from streamkit.decode.decoders import Decoder
 from streamkit.decode.image import SpareResolution
 from streamkit.decode.roles import Role
-from streamkit.errors import LabelError
+from streamkit.errors import LabelError, StorageError
 from streamkit.records.labels.catalog import Catalog
 from streamkit.records.labels.joining import find_column
 from streamkit.records.row_choices import beside
@@ -160,8 +161,9 @@ class Records(ABC, Generic[Raw]):
 
     def require_unchanged(self, rows: np.ndarray) -> None:
         """Raise for an edit that these records cannot follow, even if the rows are all cached."""
-        for storage in self._local_storages[: len(rows)]:  # so a lone read checks only one
-            storage.verify()
+        for storage in self._local_storages:
+            with contextlib.suppress(StorageError):  # it has gone, which is not a change
+                storage.verify()
         if self.catalog.origin is not None:
             now, before = (labels[rows].tobytes() for labels in self.catalog.origin)
             if now != before:

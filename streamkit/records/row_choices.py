@@ -161,7 +161,8 @@ def labelled(
         classes = encode(rows.columns[training].values(), training, classes=None)[1]
         labels = encode(column.values(), name, classes=classes)
     catalog = Catalog(keys, *labels)
-    if main.may_be_edited and column.may_be_edited and isinstance(column, ArrayColumn):
+    are_both_live = main.may_be_edited and column.may_be_edited
+    if are_both_live and isinstance(column, ArrayColumn) and not column.dtype.hasobject:
         catalog.origin = (live := column.rows(0, len(column))), live.copy()
     return catalog
 

@@ -104,6 +104,7 @@ class Pipeline:
             view = view._on(view.sample_loader.successor)
         if view.sample_loader.user_code and view._is_outdated(look):
             view = view._on(view.sample_loader.renewed())
+        view.sample_loader.follow_prepare()
         is_current = view.plan is view._plan_of_dataset() or (
             not view.plan.options.as_called and view.plan.is_current()
         )

@@ -185,9 +185,14 @@ class SampleLoader:
     def has_changed(self, thoroughly: bool) -> bool:
         if self.records.has_another_length():
             return True
-        if self.watch is None:
-            return not self.prepare.is_current()
-        return not self.keeps_nothing and self.watch.has_changed(thoroughly)
+        if self.watch is None or self.keeps_nothing:
+            return False
+        return self.watch.has_changed(thoroughly)
+
+    def follow_prepare(self) -> None:
+        """Take up an edit of `prepare`, where no sample is kept and so no successor is needed."""
+        if (self.watch is None or self.keeps_nothing) and not self.prepare.is_current():
+            self.prepare = Plan(self.prepare.transform, self.prepare.options)
 
     @property
     def keeps_nothing(self) -> bool:

@@ -122,7 +122,7 @@ class Cache:
         """A private copy of an entry. `on_disk` is from `has_disk`."""
         found = self.ram.get(slot, cut)
         if found is None and on_disk:
-            found = self.disk.get(slot, cut)
+            found = self.disk.get(slot, cut, self.ram.marks.item(slot))
             if found is not None and self._last_room >= found.size:
                 self._put_in_ram([found])
                 self._last_room = self.room()
@@ -229,10 +229,9 @@ class Cache:
                 self._account()
 
     def _put_on_disk(self, entries: Sequence[Entry], idle: Collection[Path | None] = ()) -> bool:
-        """Store those that may be kept there. Says whether there were some, and all fitted."""
-        # The key vouches for a file as it was, so its edited form must not outlast this process.
-        kept = [one for one in entries if not (self.spec.lasting and self.ram.marks[one.slot])]
-        return bool(kept) and self.disk.put(kept, self._ledger.disk_budget, idle)
+        """Whether there were some, and all fitted."""
+        marked = [one._replace(edit=self.ram.marks.item(one.slot)) for one in entries]
+        return bool(marked) and self.disk.put(marked, self._ledger.disk_budget, idle)
 
     def _account(self) -> None:
         if not self.ram.closed:

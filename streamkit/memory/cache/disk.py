@@ -207,7 +207,7 @@ class DiskCache:
     def exists(self) -> bool:
         return self._open() is not None
 
-    def get(self, slot: int, cut: Cut | None) -> Entry | None:
+    def get(self, slot: int, cut: Cut | None, edit: int = 0) -> Entry | None:
         if (store := self._open()) is None:
             return None
         try:
@@ -215,7 +215,7 @@ class DiskCache:
                 self._touched = time.time()
                 os.utime(str(self.path))
             start = time.perf_counter()
-            entry = store.get(slot, cut)
+            entry = store.get(slot, cut, edit)
         except OSError:
             return None
         if entry is not None:

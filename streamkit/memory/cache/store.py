@@ -29,11 +29,15 @@ Cut = Callable[[bytearray, int, int], list[int]]
 
 
 class Entry(NamedTuple):
-    """Bytes to store, in parts, with a number that means what the owner likes."""
+    """Bytes to store, in parts, with a `tag` that means what the owner likes.
+
+    A checked store gives it back only to a reader who knows its `edit`: the state of its source.
+    """
 
     slot: int
     parts: Sequence[memoryview]
     tag: int = 0
+    edit: int = 0
 
     @property
     def size(self) -> int:
@@ -110,7 +114,7 @@ class Store:
         """Whether all are present, and none has the tag 0."""
         return np.count_nonzero(np.minimum(self._lengths[slots], self._tags[slots])) == len(slots)
 
-    def get(self, slot: int, cut: Cut | None = None) -> Entry | None:
+    def get(self, slot: int, cut: Cut | None = None, edit: int = 0) -> Entry | None:
         """A private copy of an entry. `cut` chooses its parts, which are then freed one by one."""
         generation = self.generation
         length, offset, tag, mark = self._table[slot].tolist()
@@ -121,7 +125,7 @@ class Store:
             head = bytearray(4096)
             files.read_into(self.file.fd, memoryview(head), self._start + offset)
             sizes = cut(head, length, tag)
-        entry, done = Entry(slot, [np.empty(size, np.uint8).data for size in sizes], tag), 0
+        entry, done = Entry(slot, [np.empty(size, np.uint8).data for size in sizes], tag, edit), 0
         for part in entry.parts:
             done += files.read_into(self.file.fd, part, self._start + offset + done)
         if generation != self.generation:
@@ -213,7 +217,7 @@ def padded(size: int) -> int:
 
 
 def _checksum(entry: Entry) -> int:
-    total = xxhash.xxh3_64(b"%d %d" % (entry.slot, entry.tag))
+    total = xxhash.xxh3_64(b"%d %d" % (entry.slot, entry.tag), entry.edit % 2**64)
     for part in entry.parts:
         total.update(part)
     return total.intdigest() >> 1  # a mark is a signed word

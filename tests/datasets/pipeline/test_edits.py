@@ -1,6 +1,7 @@
 """What has been edited is not served from the cache."""
 
 import os
+import pickle
 import time
 
 import numpy as np
@@ -144,3 +145,37 @@ def test_arrays_in_a_dataframe_are_copied_like_its_other_cells(folder):
     assert not data[0]["soft"].any()
     soft += 1
     assert not any(sample["soft"].any() for sample in data)
+
+
+def test_files_whose_mode_has_changed_still_reach_the_disk_cache(folder):
+    data = sk.ImageDataset(folder, cache_key="kept")
+    time.sleep(0.02)
+    for path in folder.glob("*/*.bmp"):
+        path.chmod(0o600)
+    greys(sk.Loader(data))
+    sk.release()
+    assert greys(sk.Loader(data)) == [1, 1]
+    assert data.stats.misses == 2
+
+
+def test_a_cached_archive_may_be_deleted_before_a_worker_gets_the_dataset(tmp_path):
+    write_archive(path := tmp_path / "a.zip", 1)
+    greys(sk.Loader(data := sk.ImageDataset(path, labels=None)))
+    path.unlink()
+    assert greys(DataLoader(pickle.loads(pickle.dumps(data)))) == [1]
+
+
+def test_any_of_several_shards_is_noticed_by_a_lone_read(tmp_path):
+    for name in "abc":
+        np.save(tmp_path / f"{name}.npy", np.ones((1, 8, 8), np.uint8))
+    greys(sk.Loader(data := sk.ImageDataset(tmp_path / "*.npy", labels=None)))
+    time.sleep(0.02)
+    write_array(tmp_path / "c.npy", 2)
+    with pytest.raises(sk.SourceError, match="c.npy"):
+        data[2]
+
+
+def test_labels_that_are_objects_do_not_seem_edited_after_pickling():
+    arrays = {"image": np.zeros((2, 8, 8), np.uint8), "label": np.array([0.5, 1.5], object)}
+    data = pickle.loads(pickle.dumps(sk.ImageDataset(arrays)))
+    assert [float(label) for _, label in data] == [0.5, 1.5]

@@ -53,7 +53,7 @@ def require_agreement_with_the_latest(records: Records[Any], labelling: Labellin
         if (theirs := one.catalog()) is None:
             continue
         # A cell that is run again, or the next fold, replaces that dataset and those after it.
-        is_repeating = is_repeating or (one.location == location and _overlap(catalog, theirs))
+        is_repeating = is_repeating or _repeats(catalog, theirs, one.location == location)
         if is_repeating:
             one.classes.clear()
         elif not is_in_the_users_order and (new.labels_were_given or one.labels_were_given):
@@ -62,5 +62,8 @@ def require_agreement_with_the_latest(records: Records[Any], labelling: Labellin
     _latest.append(new)
 
 
-def _overlap(first: Catalog, second: Catalog) -> bool:
-    return bool(np.isin(first.keys.hashes(), second.keys.hashes()).any())
+def _repeats(own: Catalog, theirs: Catalog, in_one_place: bool) -> bool:
+    """Whether they share a sample. Any two places may have a ``1.jpg``, so all must match."""
+    if not in_one_place:
+        return own.keys == theirs.keys
+    return bool(np.isin(own.keys.hashes(), theirs.keys.hashes()).any())

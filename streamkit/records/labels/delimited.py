@@ -118,13 +118,15 @@ def _rows(
     text: str, separator: str, strict: bool = False, literal: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with its line number. With `literal`, quotes are text."""
+    within = rf"[^{re.escape(separator)}\r\n]"
+    padding = f" +(?!{within})"
+    if separator != " " and not literal and re.search(f'"{padding}', text):
+        # Strict parsing catches an unclosed quote, but would also refuse spaces after a closed one.
+        quoted_cell = f'(?<!{within}) *"[^"]*(?:""[^"]*)*"'
+        text = re.sub(f"({quoted_cell})(?:{padding})?", r"\1", text)
     lines = _lines(text)
-    # Strict parsing catches an unclosed quote, but would also refuse spaces after a closed one.
-    after_quote = re.compile(rf'" +(?={re.escape(separator)}|$)')
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    elif '" ' in text and not literal:
-        lines = (after_quote.sub('"', line) for line in lines)
     quoting: Literal[0, 3] = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
     reader = csv.reader(
         lines, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting

@@ -91,14 +91,16 @@ def _source(args: argparse.Namespace) -> "sk.Source":
     return sk.open(args.source, encoding=args.encoding)
 
 
-def _rows_or_files(args: argparse.Namespace) -> "tuple[str, Rows, dict[str, object]] | FileSet":
+def _rows_or_files(
+    args: argparse.Namespace,
+) -> "list[tuple[str, Rows, dict[str, object]]] | FileSet":
     from streamkit.records.columns.opening import Files, open_source
     from streamkit.ui.cli import survey
 
     found = open_source(_source(args) if args.encoding else args.source, None, None)
     if isinstance(found, Files):
-        return survey.rows_in(found.files) or found.files
-    return args.source, found, {}
+        return list(survey.rows_in(found.files)) or found.files
+    return [(args.source, found, {})]
 
 
 def _inspect(args: argparse.Namespace) -> None:
@@ -109,8 +111,9 @@ def _inspect(args: argparse.Namespace) -> None:
 
     if repository := Repository.at(args.source):
         lines, line = survey.of_repository(repository)
-    elif isinstance(found := _rows_or_files(args), tuple):
-        lines, line = [found[1].location, *described(found[1])], survey.line_for_rows(*found)
+    elif isinstance(found := _rows_or_files(args), list):
+        lines = [line for _, rows, _ in found for line in (rows.location, *described(rows))]
+        line = survey.line_for_rows(*found[0])
     else:
         lines, line = [repr(sk.Source(found)), *survey.outline(found)], suggestion(found)
     if args.encoding:
@@ -122,8 +125,8 @@ def _inspect(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace) -> int:
     from streamkit.ui.cli import survey
 
-    if isinstance(found := _rows_or_files(args), tuple):
-        (faults, count), unit = survey.bad_cells(*found), "cells"
+    if isinstance(found := _rows_or_files(args), list):
+        (faults, count), unit = survey.bad_cells(found), "cells"
     else:
         faults, count, unit = list(map(str, survey.bad_files(found))), len(found), "files"
     for fault in faults:

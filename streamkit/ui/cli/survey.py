@@ -4,7 +4,7 @@ import collections
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import streamkit as sk
@@ -84,7 +84,7 @@ def of_repository(repository: Repository) -> tuple[list[str], str]:
     for split, names in splits.items():
         size = format_size(sum(snapshot.listing.files[name][0] for name in names))
         lines.append(f"{len(names):>10,} {size:>10}  {split}")
-    split = _likeliest(list(splits))
+    split = _training_first(splits)[0]
     are_rows = all(name.lower().endswith(ROW_FILES) for name in splits[split])
     kind = (
         "StreamDataset"
@@ -94,21 +94,21 @@ def of_repository(repository: Repository) -> tuple[list[str], str]:
     return lines, call(kind, str(repository), {"split": split})
 
 
-def rows_in(files: FileSet) -> tuple[str, Rows, Options] | None:
-    """If a folder or archive is made of files of rows: where, those of one split, and which."""
+def rows_in(files: FileSet) -> Iterator[tuple[str, Rows, Options]]:
+    """Each split of a folder or archive of files of rows, training first: where, rows and which."""
     if not may_hold_rows(files, ALL_ROW_FILES):
-        return None
+        return
     if found := layout_among(files, None):
-        splits = list(found[1].splits)
-        split = _likeliest(splits) if len(splits) > 1 else None
-        if rows := rows_among(files, split, None):
-            return files.location, rows, {"split": split} if split else {}
+        splits = _training_first(found[1].splits)
+        for split in splits if len(splits) > 1 else [None]:
+            if rows := rows_among(files, split, None):
+                yield files.location, rows, {"split": split} if split else {}
+        return
     whole = [name for name in files.names if name.lower().endswith(ALL_ROW_FILES)]
     if len(whole) == 1 and 2 * files.sizes[files.find(whole[0])] > files.sizes.sum():
         location = f"{files.location.rstrip('/')}/{whole[0]}"
         if isinstance(lone := open_source(location, None, None), Rows):
-            return location, lone, {}
-    return None
+            yield location, lone, {}
 
 
 def line_for_rows(location: str, rows: Rows, options: Options) -> str:
@@ -120,20 +120,21 @@ def line_for_rows(location: str, rows: Rows, options: Options) -> str:
     return call("StreamDataset", location, options)
 
 
-def bad_cells(location: str, rows: Rows, options: Options) -> tuple[list[str], int]:
+def bad_cells(splits: Iterable[tuple[str, Rows, Options]]) -> tuple[list[str], int]:
     """The faults of every cell of every column, and how many cells there are."""
     found, count = list[str](), 0
-    for name, column in rows.columns.items():
-        count += len(column)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            data = sk.StreamDataset(location, {"cell": name}, **options, cache=False)
-        found += data.check().values()
+    for location, rows, options in splits:
+        for name, column in rows.columns.items():
+            count += len(column)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                data = sk.StreamDataset(location, {"cell": name}, **options, cache=False)
+            found += data.check().values()
     return found, count
 
 
 def _ways(rows: Rows) -> Iterator[tuple[str, Options]]:
-    names = sorted(rows.columns, key=lambda name: split_in(name) != "train")
+    names = _training_first(rows.columns)
     images = [name for name in names if row_choices.holds_images(rows.columns[name])]
     classes = [name for name in names if rows.columns[name].class_names]
     if images and not any(map(names_a_mask, images[1:])):
@@ -145,8 +146,8 @@ def _ways(rows: Rows) -> Iterator[tuple[str, Options]]:
     yield "StreamDataset", {"fields": {n: n for n in names if len(rows.columns[n]) == longest}}
 
 
-def _likeliest(splits: list[str]) -> str:
-    return next((split for split in splits if split_in(split) == "train"), splits[0])
+def _training_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: split_in(name) != "train")
 
 
 @contextlib.contextmanager

@@ -125,3 +125,30 @@ def test_a_damaged_card_is_restored_and_a_mirror_finds_the_same_files(hub, monke
     assert sk.download(ADDRESS) == card.parent and card.read_bytes() == b"Cats"
     monkeypatch.setenv("HF_ENDPOINT", hub.url.replace("127.0.0.1", "localhost"))
     assert sk.download(ADDRESS) == card.parent
+
+
+def test_the_names_in_an_old_list_of_infos(tmp_path):
+    infos = {"someone--set": {"features": {"label": {"_type": "ClassLabel", "names": ["z", "a"]}}}}
+    write_folder(
+        tmp_path, {"dataset_infos.json": json.dumps(infos).encode(), SHARD: of_labels([1, 0])}
+    )
+    data = sk.StreamDataset(tmp_path, target="label")
+    assert data.classes == ["z", "a"] and list(data.targets) == [1, 0]
+
+
+def test_all_splits_together(tmp_path):
+    shards = {SHARD: of_labels([0, 1]), SHARD.replace("train", "test"): of_labels([2])}
+    data = sk.StreamDataset(write_folder(tmp_path, shards), split="all")
+    assert sorted(row["label"] for row in data) == [0, 1, 2]
+
+
+def test_an_edit_shows_in_a_file_that_a_later_shard_names(tmp_path):
+    files = images(["0.jpg", "1.jpg"])
+    for number in (0, 1):
+        files[f"{number}.parquet"] = parquet(table_of(1, number, files=[b""]))
+    data = sk.ImageDataset(f"{write_folder(tmp_path / 'set', files)}/*.parquet")
+    assert data[1][0].shape == (3, 30, 40)
+    write_folder(tmp_path / "set", images(["1.jpg"], (50, 20)))
+    assert (
+        sk.ImageDataset(f"{tmp_path}/set/*.parquet")[1][0].shape == data[1][0].shape == (3, 20, 50)
+    )

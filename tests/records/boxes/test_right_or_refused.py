@@ -251,3 +251,16 @@ def test_fiftyones_voc_export_with_a_folder_for_each_split(tmp_path):
     by_name = load(tmp_path, files, split="test")
     for data in (by_name, sk.DetectionDataset(tmp_path / "set/test")):
         assert objects_in(data) == [[(1, *BOX[1:])]]
+
+
+@pytest.mark.parametrize(
+    ("files", "fault"),
+    [
+        ({"classes.txt": b"x", "labels/classes.txt": b"y"}, "name other classes"),
+        ({"a.yaml": b"names: [x]", "b.yaml": b"names: [y]"}, "The settings could be"),
+        ({"classes.txt": b"x", "labels/more/b.txt": ROW}, "b.txt has no image"),
+    ],
+)
+def test_unclear_yolo_files(tmp_path, files, fault):
+    with pytest.raises(sk.StreamkitError, match=fault):
+        load(tmp_path, {"images/a.jpg": None, "labels/a.txt": ROW} | files)

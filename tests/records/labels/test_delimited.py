@@ -1,4 +1,8 @@
+import csv
+import io
 import random
+
+import pytest
 
 from streamkit.errors import LabelError
 from streamkit.records.labels import delimited
@@ -35,3 +39,18 @@ def test_plain_rows_are_cut():
         ["", "2"],
         ["b c", ""],
     ]
+
+
+@pytest.mark.parametrize("padding", ["", "  "])
+def test_quoted_text_is_kept_whole(padding):
+    captions = ['A sign says "stop" , in red', 'It says "go" \nand no more', '"', "", "plain"]
+    quoted = [caption.replace('"', '""') for caption in captions]
+    text = "id,caption\n" + "\n".join(f'"a"{padding},"{one}"{padding}' for one in quoted)
+    assert read(text) == (["id", "caption"], [["a"] * 5, captions])
+
+
+def test_a_long_table_of_quoted_cells(monkeypatch):
+    monkeypatch.setattr(delimited, "_CELLS_AT_ONCE", 5)
+    columns = [[f"{name}, {n}" for n in range(10)] for name in "ab"]
+    csv.writer(file := io.StringIO()).writerows([["id", "b"], *zip(*columns, strict=True)])
+    assert read(file.getvalue()) == (["id", "b"], columns)

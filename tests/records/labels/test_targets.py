@@ -198,3 +198,28 @@ def test_trailing_axes_of_one_are_dropped(source, shape):
     for pictures in (source({}), np.zeros((6, 8, 8), np.uint8)):
         data = sk.ImageDataset(pictures, labels=labels)
         assert data.targets.tolist() == [0, 1] * 3 and data.classes == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "# made by hand\n#id,label\n0.png,x\n1.png,y",
+        "id,label\n0.png,x,\n1.png,y,",
+        "```csv\nid,label\n0.png,x\n1.png,y\n```\n",
+    ],
+)
+def test_untidy_tables(source, table):
+    data = sk.ImageDataset(source({"t.csv": table}, FILES[:2]), labels="t.csv")
+    assert data.classes == ["x", "y"] and list(data.targets) == [0, 1]
+
+
+def test_a_zipped_table(source, tmp_path):
+    members = {"t.csv": "id,label\n0.png,y\n1.png,x", "__MACOSX/._t.csv": "?"}
+    table = write_zip(tmp_path / "t.csv.zip", members)
+    assert list(sk.ImageDataset(source({}, FILES[:2]), labels=table).targets) == [1, 0]
+
+
+def test_integers_are_positions_among_the_classes(labelled):
+    assert list(labelled([0, 2, 2, 0, 0, 2], classes=["z", "y", "x"]).targets) == [0, 2, 2, 0, 0, 2]
+    with pytest.raises(sk.LabelError, match="from 0 to 2, but classes= names 2"):
+        labelled([0, 2, 2, 0, 0, 2], classes=["z", "y"])

@@ -8,6 +8,7 @@ import streamkit as sk
 from streamkit.ui.cli.commands import main
 from tests.data import class_images, encoded, images, npy, write_folder, write_zip
 from tests.hub import ADDRESS
+from tests.records.columns.tables import has_the_pictures, parquet, table_of
 
 PAIRS = images([f"{folder}/{i}.png" for folder in ("images", "masks") for i in range(3)])
 LAYOUTS = {
@@ -166,3 +167,23 @@ def test_inspect_gives_a_sample_for_each_caption(tmp_path, capsys):
     members = images(["Images/a.jpg", "Images/b.jpg"]) | {"captions.txt": captions}
     data = suggested(tmp_path, capsys, members)
     assert len(data) == 4 and data[3]["caption"] == "It sits ."
+
+
+def test_rows_are_checked_in_every_split_and_loaded_from_training(tmp_path, capsys):
+    shards = {"test": table_of(1, files=[b"\x89PNG cut"]), "train": table_of(3)}
+    members = {
+        f"set/data/{split}-00000-of-00001.parquet": parquet(shards[split]) for split in shards
+    }
+    assert has_the_pictures(suggested(tmp_path, capsys, members), range(3))
+    assert main(["check", str(tmp_path / "a.zip")]) == 1
+    fault, total = capsys.readouterr().out.splitlines()
+    assert "test-00000" in fault and total == "1 of 8 cells are bad."
+
+
+@pytest.mark.parametrize("shape", [(6, 30, 28, 3), (6, 3)])
+@pytest.mark.parametrize("inside", ["", "a.npz"])
+def test_inspect_loads_arrays(tmp_path, capsys, shape, inside):
+    (folder := tmp_path / "set").mkdir()
+    np.savez(folder / "a.npz", x=np.zeros(shape, np.uint8), y=np.arange(6) % 2, names=["a", "b"])
+    assert main(["inspect", str(folder / inside)]) == 0
+    assert len(eval(capsys.readouterr().out.splitlines()[-1], {"sk": sk})) == 6

@@ -105,7 +105,7 @@ def usual_target(rows: Rows, image: str, labelling: Labelling) -> str | None:
         name: column
         for name, column in rows.columns.items()
         if name not in taken and not main.is_by_id
-        if not (column.kind.is_encoded or holds_images(column))
+        if not (column.kind.is_encoded or holds_images(column)) or _has_label_text(name, column)
         if split_in(name) in (None, split_in(image)) or split_in(image) is None
     }
     others = {name: column for name, column in near.items() if len(column) == len(main)}
@@ -179,6 +179,13 @@ def only_array(labels: Rows) -> str:
 
 def holds_images(column: Column) -> bool:
     return column.kind is Kind.IMAGE or (column.kind is Kind.ARRAY and is_image_shape(column.shape))
+
+
+def _has_label_text(name: str, column: Column) -> bool:
+    """Whether its bytes are the names of classes. Some writers store all text as bytes."""
+    if column.kind is not Kind.BYTES or not guessing.is_called_labels(name) or not len(column):
+        return False
+    return as_text(column.cell(0)).isprintable()
 
 
 def _repeats(name: str, column: Column) -> bool:

@@ -85,6 +85,8 @@ def as_text(value: object) -> str:
         value = value.tolist()
     if isinstance(value, list | tuple):
         return " ".join(map(as_text, value))
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
     return "" if value is None else str(value).strip()
 
 

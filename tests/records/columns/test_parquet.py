@@ -261,3 +261,15 @@ def test_text_labels_are_numbered_as_in_the_training_split(tmp_path):
         table = pa.table({"image": table_of(2)["image"], "label": words})
         pq.write_table(table, tmp_path / f"{split}.parquet")
     assert sk.ImageDataset(tmp_path, split="test").targets.tolist() == [1, 1]
+
+
+def test_text_that_is_stored_as_bytes(tmp_path):
+    photos, names = [encoded(picture(0), "JPEG")] * 2, ["\xe9lan".encode(), b"cat"]
+    pq.write_table(
+        pa.table({"image": photos, "label": names, "id": [b"a", b"b"]}), tmp_path / "a.parquet"
+    )
+    data = sk.ImageDataset(tmp_path / "a.parquet", key="id")
+    assert data.classes == ["cat", "\xe9lan"] and list(data.targets) == [1, 0]
+    assert list(data.keys) == ["a", "b"]
+    pq.write_table(pa.table({"image": photos, "label": [bytes(9)] * 2}), tmp_path / "masks.parquet")
+    assert sk.ImageDataset(tmp_path / "masks.parquet").classes == []

@@ -32,11 +32,14 @@ def is_deep(image: Image.Image) -> bool:
 
 
 def stored_values(image: Image.Image) -> np.ndarray:
-    """A deep grey image's numbers, in the type that its file has. Pillow widens 16 bits to 32."""
+    """A deep grey image's levels, in its file's type. Pillow widens 16 bits and inverts none."""
     values, tags = np.asarray(image), getattr(image, "tag_v2", {})
     if image.mode == "F" or tags.get(_BITS_PER_SAMPLE, (16,))[0] > 16:
         return values
-    return values.astype(np.int16 if tags.get(_SAMPLE_FORMAT, (1,))[0] == _SIGNED else np.uint16)
+    if tags.get(_SAMPLE_FORMAT, (1,))[0] == _SIGNED:
+        return values.astype(np.int16)
+    is_negative = tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO
+    return (~values if is_negative else values).astype(np.uint16)
 
 
 def in_unit_range(values: np.ndarray) -> np.ndarray:
@@ -124,8 +127,8 @@ def _loads(image: Image.Image) -> bool:
     return True
 
 
-def tiff_bands(data: bytes, name: str, exif: bool) -> np.ndarray:
-    """The first page's values as they are stored, with the bands last and without alpha."""
+def tiff_bands(data: bytes, name: str, exif: bool, as_stored: bool = False) -> np.ndarray:
+    """The first page's values, bands last and without alpha. Zero is black, unless `as_stored`."""
     with require_package("tifffile").TiffFile(io.BytesIO(data)) as file:
         page = file.pages[0]
         check_pixels((page.imagewidth, page.imagelength), name)
@@ -141,7 +144,7 @@ def tiff_bands(data: bytes, name: str, exif: bool) -> np.ndarray:
             values = values[..., :3]
         elif values.shape[2] == 2 and page.extrasamples and page.extrasamples[0] in _ALPHAS:
             values = values[..., :1]
-        if page.photometric == _WHITE_IS_ZERO and values.dtype.kind in "ub":
+        if page.photometric == _WHITE_IS_ZERO and values.dtype.kind in "ub" and not as_stored:
             values = ~values
     return _upright(values, orientation)
 

@@ -95,9 +95,14 @@ def as_shown(data: bytes, name: str, keep_depth: bool) -> np.ndarray:
         is_palette = dataset.PhotometricInterpretation == "PALETTE COLOR"
         bits = dataset.RedPaletteColorLookupTableDescriptor[2] if is_palette else dataset.BitsStored
         return values.astype(np.float32) / np.float32(2**bits - 1)
-    if (windowed := _windowed(values, dataset)) is None:
-        windowed = _over_stored_range(dataset, name, keep_depth)
-    shown = np.clip(np.nan_to_num(windowed), 0, 1).astype(np.float32)
+    if (windowed := _windowed(values, dataset)) is not None:
+        shown = np.clip(np.nan_to_num(windowed), 0, 1).astype(np.float32)
+    elif "PixelData" in dataset:
+        shown = _over_stored_range(dataset, name, keep_depth).astype(np.float32)
+    elif keep_depth:  # floats have no range of their own, so they are as in a TIFF
+        return np.asarray(values)
+    else:
+        shown = depth.eight_bits(values, name) / np.float32(255)
     return 1 - shown if dataset.get("PhotometricInterpretation") == "MONOCHROME1" else shown
 
 
@@ -131,28 +136,29 @@ def _remedy_for(syntax: Dataset) -> str | None:
 
 def _rescaled(values: np.ndarray, dataset: Dataset, frame: int) -> np.ndarray:
     tags = described_in(dataset, frame, "PixelValueTransformationSequence")
-    if tags.get("ModalityLUTSequence"):
-        return np.asarray(require_package("pydicom.pixels").apply_modality_lut(values, tags))
+    if tables := tags.get("ModalityLUTSequence"):
+        return _looked_up(values, tables[0], dataset)
     slope = _first(tags, "RescaleSlope", _first(dataset, "DoseGridScaling", 1))
     return values * slope + _first(tags, "RescaleIntercept", 0)
 
 
-def _looked_up(values: np.ndarray, table: Dataset, is_little_endian: bool) -> np.ndarray:
-    """Values through a table. Pydicom's ``apply_voi`` wraps at 256 if the entries have 8 bits."""
-    count, first, bits = table.LUTDescriptor
+def _looked_up(values: np.ndarray, table: Dataset, dataset: Dataset) -> np.ndarray:
+    """Values through one of a dataset's tables. Pydicom's own functions let positions overflow."""
+    count, first, _ = table.LUTDescriptor
     entries = table.LUTData
     if isinstance(entries, bytes):
         width = 1 if len(entries) < 2 * (count or 1 << 16) else 2
-        entries = np.frombuffer(entries, f"{'<' if is_little_endian else '>'}u{width}")
+        order = "<" if dataset.file_meta.TransferSyntaxUID.is_little_endian else ">"
+        entries = np.frombuffer(entries, f"{order}u{width}")
     positions = np.rint(values).astype(np.int64) - first
-    return np.asarray(np.take(entries, positions, mode="clip") / (2**bits - 1))
+    return np.asarray(np.take(entries, positions, mode="clip"))
 
 
 def _windowed(values: np.ndarray, dataset: Dataset) -> np.ndarray | None:
     """Values through the file's table or its first window. None if it has neither."""
     tags = described_in(dataset, 0, "FrameVOILUTSequence")
     if (tables := dataset.get("VOILUTSequence")) and tables[0].get("LUTData") is not None:
-        return _looked_up(values, tables[0], dataset.file_meta.TransferSyntaxUID.is_little_endian)
+        return _looked_up(values, tables[0], dataset) / float(2 ** tables[0].LUTDescriptor[2] - 1)
     centre, width = _first(tags, "WindowCenter", np.nan), _first(tags, "WindowWidth", 0)
     if width <= 0 or np.isnan(centre):
         return None
@@ -170,8 +176,6 @@ def _over_stored_range(dataset: Dataset, name: str, keep_depth: bool) -> np.ndar
     """From 0 to 1 over all that its bits can hold, so that two slices can be compared."""
     stored = dataset.pixel_array
     stored = np.where(stored == _first(dataset, "PixelPaddingValue", np.nan), 0, stored)
-    if stored.dtype.kind == "f":
-        return depth.eight_bits(stored, name) / 255
     levels = 1 << dataset.BitsStored
     if not keep_depth:
         depth.require_visible(stored, levels, f"{name}, which states no window,")

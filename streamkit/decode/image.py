@@ -25,7 +25,7 @@ EXTENSIONS = (
 )
 
 # Part of cache keys. Raise the number when a file decodes to other values than before.
-VERSION = (4, PIL.__version__)
+VERSION = (5, PIL.__version__)
 
 # Pillow's four bytes, and as many again to turn or convert it, or to copy it into an array.
 _BYTES_PER_PIXEL = 8
@@ -187,7 +187,7 @@ def decode_deep(data: bytes, name: str, options: ImageOptions) -> np.ndarray:
 def decode_stored(data: bytes, name: str, exif: bool, in_colour: bool) -> tuple[np.ndarray, bool]:
     """The stored numbers, as RGB if `in_colour`, and whether compression has altered them."""
     if depth.needs_tifffile(data, name, keep_depth=True):
-        values = depth.tiff_bands(data, name, exif)
+        values = depth.tiff_bands(data, name, exif, as_stored=True)
         return values[..., 0] if values.shape[2] == 1 else values, False
     stored = open_image(io.BytesIO(without_huge_metadata(data)), name)
     is_lossy = stored.format in ("JPEG", "MPO") or data[12:16] == b"VP8 "

@@ -75,3 +75,13 @@ def test_without_tifffile_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tifffile", None)
     with pytest.raises(sk.SourceError, match="pip install tifffile"):
         eight_bits(data)
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_sixteen_bits_whose_zero_is_white(tmp_path, order):
+    values = np.array([[0, 257], [25700, 65535]], np.uint16)
+    tifffile.imwrite(path := tmp_path / "a.tif", values, photometric="miniswhite", byteorder=order)
+    assert eight_bits(path.read_bytes())[0].tolist() == [[255, 254], [155, 0]]
+    assert np.array_equal(deep(path.read_bytes())[0], 65535 - values)
+    masks = sk.StreamDataset(tmp_path, {"mask": sk.Field("{key}.tif", decode="mask")})
+    assert masks[0]["mask"].tolist() == values.tolist()

@@ -52,6 +52,11 @@ WINDOW = {
     "WindowWidth": [401, 9],
 }
 SHOWN = {
+    "exact": (
+        dicom(WindowCenter=100, WindowWidth=400, VOILUTFunction="LINEAR_EXACT"),
+        [0, 0.25, 0.5, 0.75, 1, 1],
+    ),
+    "threshold": (dicom(WindowCenter=100, WindowWidth=1), [0, 0, 1, 1, 1, 1]),
     "window": (dicom(**WINDOW), [0, 0, 0, 0.5, 1, 1]),
     "inverted last": (
         dicom(shown_as="MONOCHROME1", **{**WINDOW, "WindowCenter": 300.5}),
@@ -82,6 +87,40 @@ def test_a_slice_is_rescaled_windowed_and_inverted(tmp_path, name):
     deep, plain = (sk.ImageDataset(path, keep_depth=depth)[1] for depth in (True, False))
     assert np.allclose(deep[0].reshape(3, 6), expected, atol=1e-6) and plain[1] == 1
     assert np.allclose(plain[0].reshape(3, 6), np.multiply(expected, 255), atol=0.501)
+
+
+def read(folder, data, decode, **options):
+    write_folder(folder, {"a.dcm": data})
+    return sk.StreamDataset(folder, {"x": sk.Field("{key}.dcm", decode, **options)})[0]["x"]
+
+
+@pytest.mark.parametrize("bits, entry", [(8, "u1"), (8, "<u2"), (12, "<u2"), (16, "<u2")])
+def test_a_modality_table_holds_its_ends(tmp_path, bits, entry):
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "SS", [4, -2, bits])
+    table.add_new("LUTData", "OW", np.array([10, 20, 30, 40], entry).tobytes())
+    data = dicom(np.array([[-5, -2, -1], [0, 1, 32767]], np.int16), ModalityLUTSequence=[table])
+    assert read(tmp_path, data, "dicom").tolist() == [[10, 10, 20], [30, 40, 40]]
+
+
+def test_a_palette_gives_colours(tmp_path):
+    colours, tables = np.array([[0, 51, 255], [255, 102, 0]]), {}
+    for name, levels in zip(("Red", "Green", "Blue"), colours.T * 257, strict=True):
+        tables[f"{name}PaletteColorLookupTableDescriptor"] = [2, 0, 16]
+        tables[f"{name}PaletteColorLookupTableData"] = levels.astype("<u2").tobytes()
+    data = dicom(np.array([[0, 1]], np.uint16), "PALETTE COLOR", **tables)
+    assert read(tmp_path, data, "image")[:, 0].T.tolist() == colours.tolist()
+
+
+def test_floats_without_a_window_are_kept_as_the_error_says(tmp_path):
+    values = STORED / np.float32(3)
+    dataset = pydicom.dcmread(io.BytesIO(dicom()))
+    del dataset.PixelData, dataset.BitsStored, dataset.HighBit, dataset.PixelRepresentation
+    dataset.BitsAllocated, dataset.FloatPixelData = 32, values.tobytes()
+    dataset.save_as(file := io.BytesIO())
+    with pytest.raises(sk.SampleError, match="keep_depth=True"):
+        read(tmp_path, file.getvalue(), "image")
+    assert np.array_equal(read(tmp_path, file.getvalue(), "image", keep_depth=True)[0], values)
 
 
 def test_a_volume_is_ordered_by_position_and_has_its_affine(tmp_path, capsys):

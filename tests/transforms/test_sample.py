@@ -339,3 +339,13 @@ def test_an_image_processors_fields_take_the_images_place_in_a_dict(tmp_path):
     for _ in range(2):
         torch.testing.assert_close(next(iter(sk.Loader(data)))["pixel_values"], expected)
         torch.testing.assert_close(data[0]["pixel_values"], expected[0])
+
+
+def test_an_array_of_sixteen_bits_is_scaled_by_its_own_range():
+    steps = v2.Compose([v2.RandomCrop(6), v2.ToDtype(torch.float32, scale=True)])
+    deep, expected = np.full((9, 9, 3), 13107, np.uint16), torch.full((3, 6, 6), 0.2)
+    torch.testing.assert_close(sk.CachedDataset([(deep, 0)], steps)[0][0], expected)
+    with pytest.warns(UserWarning, match="The role of"):
+        image, mask = sk.CachedDataset([(deep, deep[..., 0])], steps)[0]
+    torch.testing.assert_close(image, expected)
+    assert mask.dtype is torch.int32 and mask.unique().tolist() == [13107]

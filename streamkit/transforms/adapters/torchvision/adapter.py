@@ -27,6 +27,9 @@ from streamkit.transforms.sample import (
 from streamkit.transforms.step import Adapter, Step, StepOptions, Transform
 from streamkit.util.objects import class_in, is_from
 
+# Torch can do little with these. An image keeps its type anyway, since that says what white is.
+_WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
+
 
 class TorchvisionAdapter(Adapter):
     package = PACKAGE
@@ -147,7 +150,8 @@ class V2Step(TorchvisionStep):
             return tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=canvas or (0, 0))
         if isinstance(data, torch.Tensor):
             return tv_tensors.Mask(data.as_subclass(torch.Tensor))
-        return tv_tensors.Mask(as_planes(np.array(data) if isinstance(data, Image.Image) else data))
+        mask = as_planes(np.array(data) if isinstance(data, Image.Image) else data)
+        return tv_tensors.Mask(mask, dtype=_WIDER.get(mask.dtype))
 
     def _reconsidered(self, sample: Sample, value: Spatial) -> Spatial:
         """A value of no stated role stays a second image if v2 on its own would take it for one."""

@@ -99,10 +99,8 @@ class Pixels:
         array = self.array
         if array.flags.c_contiguous:
             return array
-        if (padded := self.padded()) is not None:
-            if (cv2 := _loaded_opencv()) is not None:
-                return cv2.cvtColor(padded, cv2.COLOR_RGBA2RGB)
-            return _unpacked(_mapped(padded))
+        if (padded := self.padded()) is not None and (cv2 := _loaded_opencv()) is not None:
+            return cv2.cvtColor(padded, cv2.COLOR_RGBA2RGB)
         if not self.is_planar:
             return np.ascontiguousarray(array)
         if array.shape[2] == 3 and (cv2 := _loaded_opencv()) is not None:
@@ -163,8 +161,6 @@ class Pixels:
         height, width, channels = self.array.shape
         if self.is_planar or channels == 1:
             image = from_planes(self.planar())
-        elif (padded := self.padded()) is not None:
-            image = _mapped(padded).convert("RGB")
         else:
             image = Image.frombytes("RGB", (width, height), self.interleaved().data)
         if self.reduction is None:
@@ -236,10 +232,6 @@ def _copy_in_strips(image: Image.Image, target: np.ndarray) -> None:
         target[top : top + rows] = (
             to_planes(strip).transpose(1, 2, 0) if is_planar else _unpacked(strip)
         )
-
-
-def _mapped(padded: np.ndarray) -> Image.Image:
-    return Image.frombuffer("RGBX", padded.shape[1::-1], padded, "raw", "RGBX", 0, 1)
 
 
 def _tensor_form(tensor: torch.Tensor) -> Form | None:

@@ -29,7 +29,6 @@ _FROM_PILLOW = np.array([[1, 0, -0.4999], [0, 1, -0.4999], [0, 0, 1]])
 
 _FILTER_NAMES: dict[int | None, str] = {number: name for name, number in FILTERS.items()}
 _COEFFICIENTS: dict[object, int] = {Image.Transform.AFFINE: 6, Image.Transform.PERSPECTIVE: 8}
-_FLIP_CODES = {Image.Transpose.FLIP_LEFT_RIGHT: 1, Image.Transpose.FLIP_TOP_BOTTOM: 0}
 
 
 class Canvas(Image.Image):
@@ -63,12 +62,6 @@ class Canvas(Image.Image):
         if not self._fast or more or named or resample not in _FILTER_NAMES:
             return super().resize(size, resample, *more, **named)
         return self._with(quickly_resized(self.pixels, (size[1], size[0]), _FILTER_NAMES[resample]))
-
-    def transpose(self, method: Image.Transpose) -> Image.Image:
-        if self._cv2 is None or method not in _FLIP_CODES:
-            return super().transpose(method)
-        flipped = self._cv2.flip(self.pixels.interleaved(), _FLIP_CODES[method])
-        return self._with(Pixels(flipped, self.pixels.form))
 
     def transform(
         self,

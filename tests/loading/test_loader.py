@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 
 import numpy as np
 import psutil
@@ -230,3 +231,22 @@ os.kill(os.getpid(), 9)
     # Its output closes only once the workers, which share it, have gone.
     done = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, timeout=60)
     assert len(done.stdout.split()) == 2
+
+
+class Grumbling(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        if index:
+            warnings.warn("an odd sample", stacklevel=1)
+        return index
+
+
+def test_a_workers_warning_reaches_the_notebook_and_a_with_block_ends_the_worker():
+    before = children()
+    with sk.Loader(Grumbling(), 2, num_workers=1, persistent_workers=True) as loader:
+        with pytest.warns(UserWarning, match="an odd sample"):
+            assert order(loader) == [0, 1]
+        assert children() - before
+    assert not children() - before

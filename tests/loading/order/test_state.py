@@ -199,3 +199,25 @@ def test_setting_the_epoch_under_way_keeps_a_samplers_place():
     next(indices := iter(sampler := sk.Sampler(range(9))))
     sampler.set_epoch(0)  # Lightning does so after the workers have taken their first indices
     assert indices.state_dict()["position"] == 1
+
+
+class Uneven:
+    def __iter__(self):
+        yield from ([0, 1], [2], [3, 4, 5], [6])
+
+
+def distributed():
+    sampler = torch.utils.data.DistributedSampler(range(12), 1, 0)
+    return sk.Loader(range(12), 2, sampler=sampler)
+
+
+@pytest.mark.parametrize("make", [distributed, lambda: sk.Loader(range(7), batch_sampler=Uneven())])
+def test_resuming_follows_a_samplers_own_epoch_and_batches(make):
+    loader, resumed = make(), make()
+    if make is distributed:
+        loader.sampler.set_epoch(5)
+    batches = iter(loader)
+    list(itertools.islice(batches, 2))
+    resumed.load_state_dict(loader.state_dict())
+    rest = [batch.tolist() for batch in batches]
+    assert rest and [batch.tolist() for batch in resumed] == rest

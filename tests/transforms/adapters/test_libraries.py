@@ -200,3 +200,13 @@ def test_prepare_is_cached_with_the_steps_after_it(folder):
     torch.testing.assert_close(cold, expected, rtol=0, atol=1e-5)
     other = sk.ImageDataset(folder, transform, prepare=lambda image: image.crop((0, 0, 80, 80)))
     assert not torch.equal(two_epochs(other), cold)
+
+
+@pytest.mark.parametrize("name", ["ToFloat", "Normalize"])
+def test_other_ways_to_floats_in_albumentations(folder, name):
+    A = pytest.importorskip("albumentations")
+    step = A.ToFloat(100) if name == "ToFloat" else A.Normalize(normalization="min_max")
+    steps = A.Compose([A.Resize(20, 20), step, A.ToTensorV2()])
+    images = ImageFolder(folder, lambda image: steps(image=np.array(image))["image"])
+    expected = torch.stack([image for image, _ in images])
+    torch.testing.assert_close(two_epochs(sk.ImageDataset(folder, transform=steps)), expected)

@@ -151,7 +151,8 @@ def _arrays(value: object) -> Iterator[np.ndarray | torch.Tensor]:
     if isinstance(value, Image.Image):
         yield np.asarray(value.convert("RGB"))
     elif isinstance(value, np.ndarray | torch.Tensor):
-        if math.prod(value.shape) > 1:
+        is_numeric = isinstance(value, torch.Tensor) or value.dtype.kind in "biufc"
+        if is_numeric and math.prod(value.shape) > 1:
             yield value
     elif isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
@@ -181,12 +182,10 @@ def _pixels(value: np.ndarray | torch.Tensor) -> np.ndarray:
 
 def _label(catalog: Catalog, row: int) -> str:
     target, classes = catalog.targets[row], catalog.classes
-    if target.ndim:
-        if len(classes) == len(target) and np.isin(target, (0, 1)).all():
-            return ", ".join(classes[index] for index in np.flatnonzero(target))
-        return ", ".join(f"{value:.4g}" for value in target)
-    if target.dtype.kind == "f":
-        return f"{target:.4g}"
+    if target.shape == (len(classes),) and np.isin(target, (0, 1)).all():
+        return ", ".join(classes[index] for index in np.flatnonzero(target))
+    if target.ndim or target.dtype.kind == "f":
+        return ", ".join(f"{value:.4g}" for value in np.ravel(target))
     if target == UNLABELLED:
         return ""
     return classes[target] if 0 <= target < len(classes) else str(target)

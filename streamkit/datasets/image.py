@@ -109,7 +109,7 @@ class _SamplesAttribute:
         ) is not None:
             vars(dataset).pop(self._name, None)
             vars(dataset).update(vars(dataset.subset(kept)))
-        elif has_own_getitem(dataset):
+        elif _would_follow(dataset, pairs):
             vars(dataset)[self._name] = pairs
         else:
             raise AttributeError(
@@ -247,6 +247,13 @@ class ImageDataset(BaseDataset):
     def _labels(self) -> Labels:
         assert self._pipeline.labels is not None
         return self._pipeline.labels
+
+
+def _would_follow(dataset: BaseDataset, pairs: Sequence[Pair]) -> bool:
+    """Whether a subclass makes its samples without ours, and would have as many as `pairs`."""
+    kind = type(dataset)
+    uses_ours = not has_own_getitem(dataset) or "__getitem__" in kind.__getitem__.__code__.co_names
+    return not uses_ours and (kind.__len__ is not BaseDataset.__len__ or len(pairs) == len(dataset))
 
 
 def _lists_files(value: object) -> bool:

@@ -158,12 +158,11 @@ def _by_index(dataset: BaseDataset, series: Any, argument: str) -> Iterable[obje
     """The values of a Series in the samples' order. Its index is of table rows, or else of keys."""
     if series.index.dtype.kind in "iu" and series.index.name is None:
         return _by_table_rows(dataset, series, argument)
-    if isinstance(dataset.__streamkit_pipeline__().records, ForeignRecords):
-        return series  # its samples have no names to go by
     index = Names.of(map(str, series.index))
-    rows = Matcher(index, None).find(dataset.keys)
-    if len(index) == len(dataset) and index == dataset.keys:
+    has_no_names = isinstance(dataset.__streamkit_pipeline__().records, ForeignRecords)
+    if has_no_names or index == dataset.keys:
         return series
+    rows = Matcher(index, None).find(dataset.keys)
     if (rows < 0).any():
         raise LabelError(
             f"The index of {argument}= does not have {examples(dataset.keys.take(rows < 0), 3)} "
@@ -282,9 +281,12 @@ def _fold_of_each(
 
 
 def strata_of(values: np.ndarray, k: int) -> np.ndarray:
-    """Classes as they are, numbers by decile, and several labels by the rarest that is set."""
+    """Classes as they are, numbers by decile, tags by the rarest, and other columns combined."""
     if values.ndim > 1:
-        present = values.reshape(len(values), -1) > 0
+        table = values.reshape(len(values), -1)
+        if table.dtype.kind not in "biuf" or (table[table > 0] != 1).any():
+            return _codes(np.stack([strata_of(column, k) for column in table.T], axis=1))
+        present = table > 0
         rarity = np.where(present, present.sum(axis=0), len(values) + 1)
         return np.where(present.any(axis=1), rarity.argmin(axis=1) + 1, 0)
     distinct, codes = np.unique(values, return_inverse=True)

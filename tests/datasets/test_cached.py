@@ -128,3 +128,14 @@ def test_samples_of_unlike_structure_are_refused_from_the_cache_too():
         with pytest.raises((TypeError, AttributeError, RuntimeError, ValueError)):
             list(sk.Loader(data, 2, num_workers=0))
     assert data.stats.hits
+
+
+def test_a_part_follows_a_dataset_that_is_changed_until_its_rows_are_gone():
+    data = sk.CachedDataset(rows := list(range(6)))
+    part = data.subset([4])
+    assert part[0] == 4
+    rows.insert(0, -1)
+    assert len(data) == 7 and part[0] == 3
+    del rows[3:]
+    with pytest.raises(sk.StreamkitError, match="has shrunk to 3"):
+        part[0]

@@ -60,3 +60,11 @@ def test_labels_that_are_not_ascii_are_shown_as_text(tmp_path):
     html = grid._repr_html_()
     assert ">猫<" in html and ">кошка<" in html and "&lt;b&gt;é" in html and "<b>" not in html
     assert isinstance(grid, Image.Image) and grid.copy().size == grid.size
+
+
+def test_show_passes_over_text_and_takes_labels_of_any_shape(tmp_path):
+    sample = np.array(["a", "b"]), np.full((9, 9, 3), 100, np.uint8)
+    assert sk.CachedDataset([sample]).show().getpixel((70, 70)) == (100, 100, 100)
+    path = write_zip(tmp_path / "a.zip", images(["猫.png"]))
+    points = sk.ImageDataset(path, labels=np.array([[[0.5, 1], [2, 3]]]))
+    assert ">0.5, 1, 2, 3<" in points.show()._repr_html_()

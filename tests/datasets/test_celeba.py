@@ -112,3 +112,10 @@ def test_download_verifies_and_explains_the_quota(root, tmp_path, monkeypatch):
         (root / "celeba/list_attr_celeba.txt").write_text("tampered")
         with pytest.raises(sk.DownloadError, match=celeba._TABLES["attr"].md5):
             sk.CelebA.download(tmp_path / "wrong")
+
+
+def test_the_target_type_can_be_replaced(root, theirs):
+    faces = sk.CelebA(root, "all", "attr")
+    faces[0]
+    faces.target_type = "bbox"
+    assert faces.target_type == ["bbox"] and torch.equal(faces[0][1], theirs("all", "bbox")[0][1])

@@ -246,3 +246,24 @@ def test_a_shuffled_frames_index_is_not_taken_for_positions(tmp_path):
     data = sk.ImageDataset(write_zip(tmp_path / "a.zip", images(names)), labels=frame)
     with pytest.raises(sk.LabelError, match="pandas Index"):
         sk.folds(data, [(frame.index[:3], frame.index[3:])])
+
+
+LEVELS = np.arange(200) % 10 * 7 % 10
+STRATA = {
+    "tags": np.eye(10)[LEVELS],
+    "numbers": LEVELS + np.arange(200) / 400,
+    "a column of classes": LEVELS[:, None],
+    "a column of numbers": (LEVELS + np.arange(200) / 400)[:, None],
+    "two columns": np.stack([LEVELS // 2, LEVELS % 2], 1),
+    "two columns of text": np.stack([LEVELS // 2, LEVELS % 2], 1).astype(str),
+}
+
+
+@pytest.mark.parametrize("name", STRATA)
+def test_values_of_any_shape_are_balanced(name):
+    for fold in sk.folds(list(range(200)), 2, stratify=STRATA[name]):
+        assert np.bincount(LEVELS[fold.val_indices]).tolist() == [10] * 10
+
+
+def test_a_column_may_name_its_folds(data):
+    assert val_keys(data, column=["b", "a"] * 100) == [list(data.keys[1::2]), list(data.keys[::2])]

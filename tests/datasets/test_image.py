@@ -239,3 +239,47 @@ def test_one_folds_rows_get_no_warning(small_zip):
     keys = list(sk.ImageDataset(small_zip).keys[:5])
     rows = pytest.importorskip("pandas").DataFrame({"id": keys, "label": [0, 1, 0, 1, 0]})
     assert len(sk.ImageDataset(small_zip, labels=rows)) == 5
+
+
+class WithIndex(sk.ImageDataset):
+    def __getitem__(self, index):
+        return *super().__getitem__(index), index
+
+
+class ReadsItsSamples(sk.ImageDataset):
+    def __getitem__(self, index):
+        return self.samples[index][1]
+
+
+def test_a_subclass_takes_other_samples_only_if_it_would_follow_them(tmp_path):
+    root = write_folder(tmp_path, class_images(6))
+    relabelled = [(path, 9) for path, _ in sk.ImageDataset(root).samples]
+    data = ReadsItsSamples(root)
+    for ignoring, pairs in (WithIndex(root), relabelled), (data, relabelled * 2):
+        with pytest.raises(AttributeError, match="pass labels="):
+            ignoring.samples = pairs
+    data.samples = relabelled
+    assert list(data) == [9] * 6
+
+
+def test_a_part_of_a_subclass_can_be_sliced_and_given_a_transform(tmp_path):
+    data = WithIndex(write_folder(tmp_path, class_images(6)))
+    part = data.subset([5, 3, 1])[1:]
+    part.transform = T.Resize((4, 4))
+    assert [(image.size, index) for image, _, index in part] == [((4, 4), 3), ((4, 4), 1)]
+    assert part.root == data.root and data[3][0].shape == (3, 30, 40)
+
+
+@pytest.mark.parametrize("kind", [sk.Loader, DataLoader])
+def test_a_target_transform_can_be_replaced_between_passes(tmp_path, kind):
+    data = sk.ImageDataset(write_folder(tmp_path, class_images(6)))
+    loader, earlier = kind(data, 3), data[:]
+    labels = whole(loader)[1]
+    data.target_transform = lambda label: label + 10
+    assert torch.equal(whole(loader)[1], labels + 10) and earlier.target_transform is None
+
+
+def test_a_plain_loader_gets_images_of_several_sizes(tmp_path):
+    root = write_folder(tmp_path, images(["a/1.png"]) | images(["b/2.png"], (9, 9)))
+    (batch,) = DataLoader(sk.ImageDataset(root, T.ToTensor()), 2, collate_fn=list)
+    torch.testing.assert_close(batch, list(ImageFolder(root, T.ToTensor())))

@@ -95,3 +95,12 @@ def test_the_next_pack_clears_up_after_a_killed_one(tmp_path):
     (in_use := tmp_path / f"{dest.name}.{os.getpid()}-0123abcd.tmp").touch()
     sk.pack([1], dest)
     assert not abandoned.exists() and set(tmp_path.iterdir()) == {dest, in_use}
+
+
+def test_an_error_says_whether_reading_or_writing_failed(tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent.png"):
+        sk.pack(Made(2, lambda _: (tmp_path / "absent.png").read_bytes()), tmp_path / "a.zip")
+    assert not os.listdir(tmp_path)
+    (tmp_path / "file").touch()
+    with pytest.raises(sk.StorageError, match="Could not write"):
+        sk.pack([1], tmp_path / "file/a.zip")

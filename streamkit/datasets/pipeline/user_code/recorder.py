@@ -245,7 +245,8 @@ class SampleRecorder:
         last = trial.actions[-1]
         assert isinstance(last, Operation)
         is_in_place = result is None or any(result is one for one in last.arguments.values())
-        if is_in_place and ("out" in given.kwargs or type(given.args[0]) is not StandIn):
+        is_an_output = "out" in given.kwargs or isinstance(result, np.ndarray | torch.Tensor)
+        if is_in_place and (is_an_output or type(given.args[0]) is not StandIn):
             return "writes what its transform gave into an array of its own"
         return None if result is None else _kind_of(result, origin, ("dtype", "device"))
 

@@ -53,6 +53,8 @@ _COUNTING = re.compile(
 
 _CALLED_BY_PYTHON = frozenset(("__getitem__", "__len__", "__call__", "__getattr__", "forward"))
 _ABSENT = object()
+# A write to a mapped array need not change its file's time, so a small one is read all the same.
+_MOST_MAPPED_BYTES = 16 << 20
 
 Namespace: TypeAlias = "dict[str, object] | _Cell | _Members"
 
@@ -82,7 +84,7 @@ class Survey:
         self._bound: dict[str, tuple[Namespace, str, object]] = {}
         self._waiting = list(roots.items())
         self._named = set(_CALLED_BY_PYTHON)  # the attributes that the code reads
-        self._namespaces: list[tuple[str, Namespace, set[str]]] = []
+        self._namespaces: list[tuple[str, dict[str, object] | _Members, set[str]]] = []
         self._met: dict[int, tuple[str, object]] = {}
         self._titles: dict[str, int] = {}
         while self._waiting:
@@ -145,12 +147,15 @@ class Survey:
     def _digest(self, value: object) -> bytes:
         if isinstance(value, set | frozenset):  # whose order differs between processes
             value = sorted(value, key=repr)
-        hasher = _Hasher(self._reduce)
-        try:
-            hasher.dump(value)
-        except (RecursionError, ValueError, RuntimeError):  # it holds itself, or is being changed
-            return b"%d" % id(value)
-        return hasher.digest.digest()
+        for may_hold_itself in False, True:
+            hasher = _Hasher(self._reduce, may_hold_itself)
+            try:
+                hasher.dump(value)
+                return hasher.digest.digest()
+            except (ValueError, RuntimeError):  # it holds itself, or is being changed
+                met = self._met.items()  # the objects among which must be hashed again
+                self._met = {key: one for key, one in met if not one[0].startswith("object ")}
+        return b"%d" % id(value)
 
     def _reduce(self, value: Any) -> object:
         """What stands for a value that is no number, text or plain container."""
@@ -241,20 +246,20 @@ class Survey:
 
 
 class _Hasher(pickle.Pickler):
-    """Pickles into a hash, with no copy of an array and no regard for which objects are shared."""
+    """Pickles into a hash, with no copy of an array. Sharing counts only if it `tracks_sharing`."""
 
-    def __init__(self, reduce: Callable[[object], object]) -> None:
+    def __init__(self, reduce: Callable[[object], object], tracks_sharing: bool) -> None:
         self.digest = digest = hashlib.sha256()
         sink = types.SimpleNamespace(write=digest.update)
         super().__init__(sink, 5, buffer_callback=lambda buffer: digest.update(buffer.raw()))
-        self.fast = True
+        self.fast = not tracks_sharing
         self._reduce = reduce
 
     def reducer_override(self, value: object) -> Any:
         return NotImplemented if value is tuple else self._reduce(value)
 
 
-class _Cell(Mapping[str, object]):
+class _Cell:
     """A variable of a closure, as a namespace in which any name finds it."""
 
     def __init__(self, cell: types.CellType) -> None:
@@ -269,11 +274,8 @@ class _Cell(Mapping[str, object]):
     def __setitem__(self, name: str, value: object) -> None:
         self._cell.cell_contents = value
 
-    def __iter__(self) -> Any:
-        return iter(())
-
-    def __len__(self) -> int:
-        return 1
+    def get(self, name: str, default: object) -> object:
+        return self[name]
 
 
 class _Members(collections.ChainMap[str, object]):
@@ -303,7 +305,8 @@ def _reduce_array(array: np.ndarray | torch.Tensor) -> object:
     root: Any = array
     while isinstance(root.base, np.ndarray):
         root = root.base
-    if isinstance(root, np.memmap) and root.filename and os.path.exists(root.filename):
+    is_mapped = isinstance(root, np.memmap) and root.filename and os.path.exists(root.filename)
+    if is_mapped and (root.mode == "r" or root.nbytes > _MOST_MAPPED_BYTES):
         # Reading it all would take as long as an epoch.
         where = root.offset, array.ctypes.data - root.ctypes.data, array.strides
         contents: object = str(root.filename), os.stat(root.filename).st_mtime_ns, where

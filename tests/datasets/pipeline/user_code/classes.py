@@ -79,6 +79,12 @@ def makes_tensors(self, index):
     return torch.tensor(moved["image"].transpose(2, 0, 1)).float(), torch.tensor(moved["mask"])
 
 
+def with_numpy(self, index):
+    image = self.aug(image=read(index))["image"]
+    planes = np.transpose(np.clip(image, 10, 200), (2, 1, 0)) - np.arange(16.0)
+    return np.concatenate([np.sqrt(np.arange(16) + image.T), planes]), np.maximum.reduce(image)
+
+
 def changed_in_place(self, index):
     image = self.transform(photo(index))
     image -= 0.5
@@ -169,6 +175,7 @@ RECORDED = {
     "a scale for each sample": lambda: Own(
         lambda s, i: pair(s, i)[0] * (1 + (i == 4)), transform=v1()
     ),
+    "NumPy's functions": lambda: Own(with_numpy, aug=album()),
     "work in place": lambda: Own(changed_in_place, transform=v1()),
     "an argument overwritten": lambda: Own(overwritten_between_calls, aug=album()),
     "type() before the transform": lambda: Own(by_type_of_index, transform=v1()),
@@ -204,6 +211,19 @@ def into_its_own_array(self, index):
     for position in range(2):
         views[position] = self.transform(photo(index))
     return views
+
+
+def halved_into_an_array(self, index):
+    np.multiply(self.aug(image=read(index))["image"], 0.5, out=(half := np.zeros((16, 16, 3))))
+    return half
+
+
+def clipped_into_an_array(self, index):
+    image = self.aug(image=read(index))["image"]
+    if index != 5:
+        return image
+    np.clip(image, 1, 99, clipped := np.zeros((16, 16, 3), np.uint8))
+    return clipped
 
 
 def same_draws_twice(self, index):
@@ -279,6 +299,11 @@ AS_WRITTEN = {
         lambda s, i: F.center_crop(pair(s, i)[0], 5), transform=v1()
     ),
     "an error that is caught": lambda: Own(caught_for_a_few, aug=album()),
+    "NumPy writing into its array": lambda: Own(halved_into_an_array, aug=album()),
+    "its array as a positional out=": lambda: Own(clipped_into_an_array, aug=album()),
+    "a transform made for each sample": lambda: Own(
+        lambda s, i: T.Compose([T.RandomCrop(8)])(pair(s, i)[0]), transform=v1()
+    ),
     "its own array": lambda: Own(into_its_own_array, transform=v1()),
     "its own object": lambda: Own(lambda s, i: [Box(pair(s, i)[0])], transform=v1()),
     "the same draws twice": lambda: Own(same_draws_twice, transform=v1()),

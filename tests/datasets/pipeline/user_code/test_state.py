@@ -246,3 +246,21 @@ def test_counting_is_told_from_reading():
         index += self.offset
 
     assert read_code(counts.__code__).read == {"step", "names", "offset"}
+
+
+def test_the_trial_leaves_no_edit_behind_in_tuples_or_closures():
+    def in_tuples():
+        return Own(halves_a_row, rows=tuple(np.ones(2) for _ in range(16)))
+
+    def in_a_closure():
+        seen = 0
+
+        def get(_, index):
+            nonlocal seen
+            seen = seen + 1
+            return seen
+
+        return Own(get)
+
+    for make in in_tuples, in_a_closure:
+        assert are_equal(epochs(sk.CachedDataset(make())), epochs(make()))

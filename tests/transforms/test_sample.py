@@ -349,3 +349,13 @@ def test_an_array_of_sixteen_bits_is_scaled_by_its_own_range():
         image, mask = sk.CachedDataset([(deep, deep[..., 0])], steps)[0]
     torch.testing.assert_close(image, expected)
     assert mask.dtype is torch.int32 and mask.unique().tolist() == [13107]
+
+
+def test_an_array_of_sixteen_bits_is_mirrored_with_its_mask():
+    deep, mask = np.arange(243, dtype=np.uint16).reshape(3, 9, 9) * 200, np.eye(9, dtype=np.uint8)
+    flip = v2.RandomHorizontalFlip(1)
+    alone = sk.CachedDataset([(deep, 0)], flip)[0][0]
+    pair = sk.CachedDataset([{"image": deep, "mask": mask}], flip)[0]
+    assert alone.dtype is pair["image"].dtype is torch.uint16
+    assert alone.tolist() == pair["image"].tolist() == deep[..., ::-1].tolist()
+    assert pair["mask"].tolist() == mask[:, ::-1].tolist()

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 import numpy as np
 import torch
@@ -34,6 +34,7 @@ from streamkit.transforms.randomness import Draws, can_redirect_all_draws
 from streamkit.transforms.sample import has_channels_last
 from streamkit.transforms.step import Step, StepOptions, TailStep, Transform
 from streamkit.transforms.tail import Flip, Patch, Tail
+from streamkit.util.nesting import leaves, replaced
 from streamkit.util.objects import class_in
 from streamkit.util.optional import opencv
 
@@ -255,6 +256,8 @@ class TorchvisionStep(CroppingStep, ShrinkingStep, TailStep):
         with draws.redirected():
             if self._has_exact_hue(value):
                 return exact_colour_jitter(value, self.transform)
+            if self.kind == "RandomHorizontalFlip":
+                return _mirrored(self._quicker, value)
             return self._quicker(value)
 
     def _could_use_kernels(self) -> bool:
@@ -337,6 +340,18 @@ def _as_flip(step: TorchvisionStep) -> Flip:
 
 def _is_known_here(step: Step) -> bool:
     return step.known and isinstance(step, TorchvisionStep)
+
+
+def _mirrored(flip: Transform, value: object) -> object:
+    """What `flip` gives. Colab's torch cannot mirror ``uint16``, so that goes through ``int32``."""
+    deep = {at: one for at, one in leaves(value) if getattr(one, "dtype", None) is torch.uint16}
+    for path, image in deep.items():
+        value = replaced(value, path, cast(torch.Tensor, image).int())
+    value = flip(value)
+    for path, result in list(leaves(value)) if deep else ():
+        if path in deep:
+            value = replaced(value, path, cast(torch.Tensor, result).to(torch.uint16))
+    return value
 
 
 def as_planes(array: object) -> torch.Tensor:

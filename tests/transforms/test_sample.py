@@ -355,7 +355,7 @@ def test_an_array_of_sixteen_bits_is_mirrored_with_its_mask():
     deep, mask = np.arange(243, dtype=np.uint16).reshape(3, 9, 9) * 200, np.eye(9, dtype=np.uint8)
     flip = v2.RandomHorizontalFlip(1)
     alone = sk.CachedDataset([(deep, 0)], flip)[0][0]
-    pair = sk.CachedDataset([{"image": deep, "mask": mask}], flip)[0]
+    pair = sk.CachedDataset([{"image": deep, "mask": tv_tensors.Mask(mask)}], flip)[0]
     assert alone.dtype is pair["image"].dtype is torch.uint16
     assert alone.tolist() == pair["image"].tolist() == deep[..., ::-1].tolist()
     assert pair["mask"].tolist() == mask[:, ::-1].tolist()

@@ -119,3 +119,10 @@ def test_the_target_type_can_be_replaced(root, theirs):
     faces[0]
     faces.target_type = "bbox"
     assert faces.target_type == ["bbox"] and torch.equal(faces[0][1], theirs("all", "bbox")[0][1])
+
+
+def test_an_image_without_a_row_is_named(root):
+    table = root / "celeba/identity_CelebA.txt"
+    table.write_text(table.read_text().partition("\n")[2])
+    with pytest.raises(sk.LabelError, match=r"identity_CelebA\.txt has no row for '000001\.jpg'"):
+        sk.CelebA(root, target_type="identity")

@@ -139,8 +139,6 @@ class Cache:
 
     def put(self, entries: Sequence[Entry], seconds: float) -> None:
         """Keep entries, each of which took `seconds` to make, wherever there is room."""
-        if not entries:
-            return
         refused = self._put_in_ram(entries)
         self._ledger.spent[self._row] += int(1e6 * seconds * (len(entries) - len(refused)))
         # Of data that outgrows the budget, prefetch may yet evict what is in RAM. User code is

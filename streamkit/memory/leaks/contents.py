@@ -61,7 +61,12 @@ def of_tensor(tensor: Any) -> list[Buffer]:
     if layout is torch.sparse_coo and hasattr(plain, "_values"):  # the public one may copy
         return [*of_tensor(plain._indices(tensor)), *of_tensor(plain._values(tensor))]  # noqa: SLF001
     if layout is not torch.strided:
-        return of_tensor(plain.values(tensor))
+        parts = [plain.values]
+        if layout in (torch.sparse_csr, torch.sparse_bsr):
+            parts += [plain.crow_indices, plain.col_indices]
+        elif layout in (torch.sparse_csc, torch.sparse_bsc):
+            parts += [plain.ccol_indices, plain.row_indices]
+        return [buffer for part in parts for buffer in of_tensor(part(tensor))]
     storage = plain.untyped_storage(tensor)
     if (device := storage.device.type) == "meta":
         return []
@@ -75,7 +80,9 @@ def of_tensor(tensor: Any) -> list[Buffer]:
 
 def of_arrow(column: Any) -> list[Buffer]:
     """Those that can be written to: the rest lie in a mapped file."""
-    parts = [part for chunk in getattr(column, "chunks", [column]) for part in chunk.buffers()]
+    chunks = getattr(column, "chunks", [column])
+    dictionaries = [chunk.dictionary for chunk in chunks if hasattr(chunk, "dictionary")]
+    parts = [part for array in (*chunks, *dictionaries) for part in array.buffers()]
     return [Buffer(part.address, part.size) for part in parts if part and part.is_mutable]
 
 

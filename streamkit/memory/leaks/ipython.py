@@ -58,8 +58,7 @@ def clear_outputs(identities: Collection[int]) -> None:
 
     IPython's own flush leaves the hidden copies, and overwrites a user's own ``_``.
     """
-    if (ipython := shell()) is None:
-        return
+    ipython = shell()
     space, hidden, hook = ipython.user_ns, ipython.user_ns_hidden, ipython.displayhook
     outputs = ipython.history_manager.output_hist
     for name in [name for name in list(hidden) if re.fullmatch(r"_\d+", name)]:

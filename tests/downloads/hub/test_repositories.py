@@ -325,3 +325,17 @@ def test_a_layout_with_two_readings_is_refused(hub, names, fault):
     hub.push(dict.fromkeys(names, b"x"))
     with pytest.raises(sk.SourceError, match=fault):
         sk.StreamDataset(ADDRESS, split="train")
+
+
+def test_all_splits_of_a_commit_with_the_class_names_of_an_old_repository(hub):
+    pa = pytest.importorskip("pyarrow")
+    infos = b'{"owner--name": {"features": {"label": {"names": ["no", "yes"]}}}}'
+    files = {
+        f"data/{split}-0.parquet": parquet(pa.table({"x": rows, "label": [0, 1]}))
+        for split, rows in (("train", [0, 1]), ("test", [2, 3]))
+    }
+    hub.push({"dataset_infos.json": infos, **files})
+    commit = hub.branches["main"]
+    hub.push(shards())
+    data = sk.StreamDataset(f"{ADDRESS}@{commit}", split="all")
+    assert [sample["x"] for sample in data] == [0, 1, 2, 3] and data.classes == ["no", "yes"]

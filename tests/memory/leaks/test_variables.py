@@ -284,3 +284,29 @@ def test_graphs_on_a_gpu(space):
     grown = torch.cuda.memory_allocated() - before
     holder = sk.release().holders[0]
     assert holder.name == "losses" and holder.gpu == pytest.approx(grown, rel=0.25)
+
+
+def test_sparse_tensors_count_with_their_indices(space):
+    dense = torch.ones(1024, 1024)
+    space.update(coo=dense.to_sparse(), csr=dense.to_sparse_csr(), csc=dense.to_sparse_csc())
+    space.update(meta=torch.ones(99 * MB, device="meta"))
+    del dense
+    sizes = held()
+    assert sizes.keys() == {"coo", "csr", "csc"} and sizes["coo"] == 20
+    for name, indices in (("csr", space["csr"].col_indices), ("csc", space["csc"].row_indices)):
+        assert sizes[name] == 4 + indices().untyped_storage().nbytes() // MB
+
+
+def test_arrow_data_counts_with_its_dictionaries(space):
+    pa = pytest.importorskip("pyarrow")
+    numbers = pa.array(np.arange(MB))
+    space.update(coded=numbers.dictionary_encode())
+    space.update(table=pa.table({"a": numbers.cast("float64"), "b": numbers.cast("int32")}))
+    del numbers
+    assert held() == {"coded": 12, "table": 12}
+
+
+def test_one_array_among_millions_of_numbers_is_found(space):
+    space["mixed"] = [0] * (2 * MB)
+    space["mixed"][777] = block(40)
+    assert held() == {"mixed": 56}

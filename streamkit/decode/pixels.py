@@ -238,7 +238,7 @@ def _tensor_form(tensor: torch.Tensor) -> Form | None:
     # Importing torchvision costs seconds and 150 MB, which data without images should not pay.
     tv_tensors = sys.modules.get("torchvision.tv_tensors")
     form: Form
-    if type(tensor) is torch.Tensor:
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided:
         form = "tensor"
     elif tv_tensors is not None and type(tensor) is tv_tensors.Image:
         form = "image"

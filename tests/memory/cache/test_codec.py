@@ -6,6 +6,7 @@ import streamkit as sk
 
 VALUES = {
     "many arrays": lambda: [np.full(1100 + n, n, np.float32) for n in range(700)],
+    "sparse": lambda: torch.eye(40).to_sparse(),
     "a leaf": lambda: torch.eye(40).requires_grad_(),
 }
 

@@ -1,6 +1,7 @@
 """Images with labels."""
 
 import dataclasses
+import inspect
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -250,10 +251,15 @@ class ImageDataset(BaseDataset):
 
 
 def _would_follow(dataset: BaseDataset, pairs: Sequence[Pair]) -> bool:
-    """Whether a subclass makes its samples without ours, and would have as many as `pairs`."""
-    kind = type(dataset)
-    uses_ours = not has_own_getitem(dataset) or "__getitem__" in kind.__getitem__.__code__.co_names
-    return not uses_ours and (kind.__len__ is not BaseDataset.__len__ or len(pairs) == len(dataset))
+    """Whether a subclass would make its samples from `pairs`, and have as many."""
+    if not has_own_getitem(dataset):
+        return False
+    names = inspect.unwrap(type(dataset).__getitem__).__code__.co_names
+    if "__getitem__" in names:  # its images are ours, so only the labels can be new
+        ours = _LabelledPaths(dataset.__streamkit_pipeline__())
+        has_our_files = [str(path) for path, _ in pairs] == [path for path, _ in ours]
+        return has_our_files and not {"samples", "imgs"}.isdisjoint(names)
+    return type(dataset).__len__ is not BaseDataset.__len__ or len(pairs) == len(dataset)
 
 
 def _lists_files(value: object) -> bool:

@@ -284,9 +284,12 @@ def strata_of(values: np.ndarray, k: int) -> np.ndarray:
     """Classes as they are, numbers by decile, tags by the rarest, and other columns combined."""
     if values.ndim > 1:
         table = values.reshape(len(values), -1)
-        are_shares = table.dtype.kind == "f" and table.shape[1] > 1  # as soft labels are
-        if table.dtype.kind not in "biuf" or not (are_shares or (table[table > 0] == 1).all()):
-            return _codes(np.stack([strata_of(column, k) for column in table.T], axis=1))
+        are_numbers = table.dtype.kind in "biuf"
+        if not are_numbers or (table > 1).any():
+            combined = _codes(np.stack([strata_of(column, k) for column in table.T], axis=1))
+            # Many columns, such as counts of tags, give too few of each combination to share out.
+            if not are_numbers or combined.max() < len(values) // k:
+                return combined
         present = table > 0
         rarity = np.where(present, present.sum(axis=0), len(values) + 1)
         return np.where(present.any(axis=1), rarity.argmin(axis=1) + 1, 0)

@@ -13,7 +13,6 @@ import numpy as np
 from streamkit.records.labels.catalog import (
     Catalog,
     Labelling,
-    are_only_numbers,
     require_the_same_numbers,
 )
 from streamkit.records.records import Records
@@ -34,6 +33,14 @@ class _Opened(NamedTuple):
         fewest = min(len(self.classes), len(other.classes))
         return bool(here & there) and 2 * len(self.classes & other.classes) > fewest
 
+    def repeats(self, other: "_Opened") -> bool:
+        """Whether they share a sample, or in two places, whether one is a copy of the other."""
+        own, theirs = self.catalog(), other.catalog()
+        assert own is not None and theirs is not None
+        if self.location != other.location:
+            return self.classes == other.classes and own.keys == theirs.keys
+        return bool(np.isin(own.keys.hashes(), theirs.keys.hashes()).any())
+
 
 _latest = collections.deque[_Opened](maxlen=8)
 
@@ -44,16 +51,14 @@ def require_agreement_with_the_latest(records: Records[Any], labelling: Labellin
         return
     location, catalog = records.name, records.catalog
     location = location if is_url(location) else os.path.realpath(os.path.expanduser(location))
-    are_integers = catalog.targets.ndim == 1 and are_only_numbers(catalog.classes)
-    used = np.unique(catalog.targets) if are_integers and catalog.classes else catalog.classes
-    new = _Opened(location, weakref.ref(catalog), set(map(str, used)), not labelling.is_automatic)
+    new = _Opened(location, weakref.ref(catalog), _used_by(catalog), not labelling.is_automatic)
     is_in_the_users_order = labelling.classes is not None or labelling.has_several_targets
     is_repeating = False
     for one in filter(new.may_go_with, list(_latest)):
         if (theirs := one.catalog()) is None:
             continue
         # A cell that is run again, or the next fold, replaces that dataset and those after it.
-        is_repeating = is_repeating or _repeats(catalog, theirs, one.location == location)
+        is_repeating = is_repeating or new.repeats(one)
         if is_repeating:
             one.classes.clear()
         elif not is_in_the_users_order and (new.labels_were_given or one.labels_were_given):
@@ -62,8 +67,9 @@ def require_agreement_with_the_latest(records: Records[Any], labelling: Labellin
     _latest.append(new)
 
 
-def _repeats(own: Catalog, theirs: Catalog, in_one_place: bool) -> bool:
-    """Whether they share a sample. Any two places may have a ``1.jpg``, so all must match."""
-    if not in_one_place:
-        return own.keys == theirs.keys
-    return bool(np.isin(own.keys.hashes(), theirs.keys.hashes()).any())
+def _used_by(catalog: Catalog) -> set[str]:
+    """The classes that some sample has. Of tags and other vectors, all."""
+    if catalog.targets.ndim > 1 or catalog.targets.dtype.kind != "i":
+        return set(catalog.classes)
+    labels = set(np.unique(catalog.targets).tolist())
+    return {name for label, name in enumerate(catalog.classes) if label in labels}

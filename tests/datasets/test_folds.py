@@ -267,3 +267,10 @@ def test_values_of_any_shape_are_balanced(name):
 
 def test_a_column_may_name_its_folds(data):
     assert val_keys(data, column=["b", "a"] * 100) == [list(data.keys[1::2]), list(data.keys[::2])]
+
+
+def test_a_wide_table_of_counts_has_its_rarest_tag_shared_out():
+    counts = np.random.default_rng(0).integers(0, 3, (500, 20))
+    counts[5:, 7], counts[:5, 7] = 0, 2
+    folds = sk.folds(list(range(500)), 5, stratify=counts)
+    assert [np.count_nonzero(counts[fold.val_indices, 7]) for fold in folds] == [1] * 5

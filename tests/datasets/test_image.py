@@ -283,3 +283,15 @@ def test_a_plain_loader_gets_images_of_several_sizes(tmp_path):
     root = write_folder(tmp_path, images(["a/1.png"]) | images(["b/2.png"], (9, 9)))
     (batch,) = DataLoader(sk.ImageDataset(root, T.ToTensor()), 2, collate_fn=list)
     torch.testing.assert_close(batch, list(ImageFolder(root, T.ToTensor())))
+
+
+def test_a_subclass_may_take_our_images_and_its_labels_from_new_samples(tmp_path):
+    class Relabelled(sk.ImageDataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0], self.samples[index][1]
+
+    data = Relabelled(write_zip(tmp_path / "a.zip", images(["a/1.png", "b/2.png"])))
+    data.samples = [(path, 1 - label) for path, label in data.samples]
+    assert [label for _, label in data] == [1, 0]
+    with pytest.raises(AttributeError, match="pass labels="):
+        data.samples = data.samples[::-1]

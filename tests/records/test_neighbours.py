@@ -127,3 +127,11 @@ def test_ages_and_arrays_are_not_compared_with_folders(folder, monkeypatch):
     kept.append(sk.ImageDataset(folder, labels=range(18, 27)))
     kept.append(sk.ImageDataset(np.zeros((2, 8, 8, 3), np.uint8), labels=["bee", "cat"]))
     assert [data.targets[0] for data in kept] == [0, 0, 18, 0]
+
+
+def test_folders_side_by_side_are_compared_though_their_files_have_the_same_names(tmp_path):
+    first, second = (write_folder(tmp_path / name, images(FRAME.file[:4])) for name in "pq")
+    train = sk.ImageDataset(first, labels=list("abca"))
+    with pytest.raises(sk.LabelError, match="'b' would be 0 in one and 1"):
+        sk.ImageDataset(second, labels=list("bcbc"))
+    assert sk.ImageDataset(second, labels=list("bcbc"), classes=train.classes).targets[0] == 1

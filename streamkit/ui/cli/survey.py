@@ -125,6 +125,8 @@ def bad_cells(splits: Iterable[tuple[str, Rows, Options]]) -> tuple[list[str], i
     found, count = list[str](), 0
     for location, rows, options in splits:
         for name, column in rows.columns.items():
+            if not len(column):
+                continue
             count += len(column)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")

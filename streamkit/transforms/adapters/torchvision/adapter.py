@@ -27,9 +27,6 @@ from streamkit.transforms.sample import (
 from streamkit.transforms.step import Adapter, Step, StepOptions, Transform
 from streamkit.util.objects import class_in, is_from
 
-# Torch can do little with these. An image keeps its type anyway, since that says what white is.
-_WIDER = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
-
 
 class TorchvisionAdapter(Adapter):
     package = PACKAGE
@@ -151,7 +148,8 @@ class V2Step(TorchvisionStep):
         if isinstance(data, torch.Tensor):
             return tv_tensors.Mask(data.as_subclass(torch.Tensor))
         mask = as_planes(np.array(data) if isinstance(data, Image.Image) else data)
-        return tv_tensors.Mask(mask, dtype=_WIDER.get(mask.dtype))
+        # Torch can do little with uint16. An image keeps it only since it says what white is.
+        return tv_tensors.Mask(mask.int() if mask.dtype is torch.uint16 else mask)
 
     def _reconsidered(self, sample: Sample, value: Spatial) -> Spatial:
         """A value of no stated role stays a second image if v2 on its own would take it for one."""

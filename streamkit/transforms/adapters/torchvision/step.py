@@ -359,4 +359,6 @@ def as_planes(array: object) -> torch.Tensor:
     assert isinstance(array, np.ndarray)
     if array.ndim == 3 and has_channels_last(array, usual=False):
         array = array.transpose(2, 0, 1)
+    if array.dtype.kind == "u" and array.itemsize > 2:  # torch can do little with these
+        array = array.astype(np.int64)
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))

@@ -293,7 +293,7 @@ class Conversion(TailStep):
         except Exception:
             return None
         made = sample.value
-        if type(made) is not torch.Tensor or made.dtype is not torch.float32:
+        if type(made) is not torch.Tensor or made.dtype is not torch.float32 or not made.is_cpu:
             return None
         return made.double().numpy() if made.shape == (3, 8, 32) else None
 

@@ -164,7 +164,7 @@ class Records(ABC, Generic[Raw]):
         for storage in self._local_storages:
             with contextlib.suppress(StorageError):  # it has gone, which is not a change
                 storage.verify()
-        if self.catalog.origin is not None:
+        if self.may_be_edited and self.catalog.origin is not None:
             now, before = (labels[rows].tobytes() for labels in self.catalog.origin)
             if now != before:
                 raise LabelError(

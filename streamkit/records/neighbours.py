@@ -10,11 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamkit.records.labels.catalog import (
-    Catalog,
-    Labelling,
-    require_the_same_numbers,
-)
+from streamkit.records.labels.catalog import Catalog, Labelling, require_the_same_numbers
 from streamkit.records.records import Records
 from streamkit.sources.patterns import is_url
 

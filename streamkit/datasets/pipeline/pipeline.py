@@ -171,7 +171,7 @@ class Pipeline:
         return BatchRun(self.stage, self.labels, self.rows[indices], seeds, head_start, threads)
 
     def forget_edited(self, indices: np.ndarray) -> None:
-        """Drop from the cache those samples whose files or arrays have changed since."""
+        """Drop edited samples from the cache, or raise for an edit that cannot be followed."""
         rows = self.rows[indices]
         self.records.require_unchanged(rows)
         self.stage.forget_edited(rows)

@@ -345,12 +345,14 @@ def _is_known_here(step: Step) -> bool:
 def _mirrored(flip: Transform, value: object) -> object:
     """What `flip` gives. Colab's torch cannot mirror ``uint16``, so that goes through ``int32``."""
     deep = {at: one for at, one in leaves(value) if getattr(one, "dtype", None) is torch.uint16}
+    if not deep:
+        return flip(value)
     for path, image in deep.items():
         value = replaced(value, path, cast(torch.Tensor, image).int())
     value = flip(value)
-    for path, result in list(leaves(value)) if deep else ():
-        if path in deep:
-            value = replaced(value, path, cast(torch.Tensor, result).to(torch.uint16))
+    results = dict(leaves(value))
+    for path in deep:
+        value = replaced(value, path, cast(torch.Tensor, results[path]).to(torch.uint16))
     return value
 
 

@@ -21,6 +21,9 @@ from streamkit.util.objects import class_in, is_from
 _CHECKED = 12
 _USUAL_COLUMNS = "label", "labels"
 _NOT_LABELS = LabelError, TypeError, ValueError
+_LOOKUPS = {list, tuple, range, dict, np.ndarray, torch.Tensor, TensorDataset}
+# The classes of these modules only index their arrays. Watching them for draws would take as long.
+_OVER_ARRAYS = "torchvision.datasets.cifar", "torchvision.datasets.mnist"
 
 
 class MapDataset(Protocol):
@@ -57,8 +60,11 @@ class ForeignRecords(Records[object]):
         self.dataset: Any = dataset
         self.name = type(dataset).__name__
         self.user_code = {self.name: dataset}
-        self.computes = not is_lookup(dataset)
         self._count = len(dataset)
+
+    @property
+    def computes(self) -> bool:  # type: ignore[override]
+        return not is_lookup(self.dataset)  # which changes when it is given a transform
 
     @cached_property
     def catalog(self) -> Catalog:  # type: ignore[override]
@@ -89,11 +95,15 @@ class ForeignRecords(Records[object]):
         return f"sample {row} of {self.name}"
 
 
-def is_lookup(dataset: object) -> bool:
+def is_lookup(dataset: Any) -> bool:
     """Whether its samples are only looked up, so that no code of the user's makes them."""
     if type(dataset) is Subset:
         return is_lookup(dataset.dataset)
-    return type(dataset) in (list, tuple, range, dict, np.ndarray, torch.Tensor, TensorDataset)
+    method = getattr(type(dataset), "__getitem__", None)
+    if getattr(method, "__globals__", {}).get("__name__") in _OVER_ARRAYS:
+        has_no_transform = dataset.transform is None and dataset.target_transform is None
+        return has_no_transform and {type(dataset.data), type(dataset.targets)} <= _LOOKUPS
+    return type(dataset) in _LOOKUPS
 
 
 def require_map_style(dataset: object, user: str) -> None:

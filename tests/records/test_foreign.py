@@ -1,3 +1,4 @@
+import functools
 import hashlib
 import pickle
 
@@ -101,23 +102,52 @@ def test_mnist_from_its_own_files(tmp_path):
         torch.testing.assert_close(list(sk.Loader(data, 8)), expected, rtol=0, atol=1e-5)
 
 
-def test_cifar_from_its_own_files(tmp_path):
-    class Unchecked(CIFAR10):
-        train_list = [["batch", None]]
-        meta = {**CIFAR10.meta, "md5": None}
-        test_list = []
+class Unchecked(CIFAR10):
+    train_list = [["batch", None]]
+    meta = {**CIFAR10.meta, "md5": None}
+    test_list = []
 
+
+@pytest.fixture
+def cifar(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (20, 3072), np.uint8)
     contents = {
         "batch": {"data": pixels, "labels": LABELS},
         "batches.meta": {"label_names": [*"abc"]},
     }
     write_folder(tmp_path / CIFAR10.base_folder, {k: pickle.dumps(v) for k, v in contents.items()})
-    data = sk.CachedDataset(Unchecked(tmp_path), T.ToTensor())
+    return Unchecked(tmp_path)
+
+
+def test_cifar_from_its_own_files(cifar, tmp_path):
+    data = sk.CachedDataset(cifar, T.ToTensor())
     assert data.targets.tolist() == LABELS and data.classes == [*"abc"]
     expected = list(torch.utils.data.DataLoader(Unchecked(tmp_path, transform=T.ToTensor()), 8))
     for _ in range(3):
         torch.testing.assert_close(list(sk.Loader(data, 8)), expected, rtol=0, atol=1e-5)
+
+
+def noisy(value):
+    return float(torch.rand(()))
+
+
+@pytest.mark.parametrize("name", ["transform", "target_transform"])
+def test_cifar_keeps_no_draw_of_a_transform_that_it_had_for_a_while(cifar, name):
+    data = sk.CachedDataset(cifar)
+    batches = iter(sk.Loader(data, 4, collate_fn=list, num_workers=0))
+    next(batches)
+    setattr(cifar, name, noisy)
+    list(batches)
+    setattr(cifar, name, None)
+    assert [data[index] for index in range(20)] == list(cifar)
+
+
+def test_cifar_with_another_getitem_draws_anew(cifar, monkeypatch):
+    method = functools.wraps(CIFAR10.__getitem__)(lambda _, index: noisy(index))
+    monkeypatch.setattr(CIFAR10, "__getitem__", method)
+    loader = sk.Loader(sk.CachedDataset(cifar), 20)
+    (first,), (second,) = loader, loader
+    assert (first != second).all()
 
 
 class Pairs:

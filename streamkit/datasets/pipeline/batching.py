@@ -15,7 +15,7 @@ from streamkit.datasets.pipeline.reading import Reading
 from streamkit.datasets.pipeline.values import free_what_was_cropped, size_of
 from streamkit.decode.pixels import Pixels
 from streamkit.memory.budget.making import current_account
-from streamkit.transforms.kernels.crops import BatchCrop
+from streamkit.transforms.kernels.crops import BatchCrop, PaddedCrop
 from streamkit.transforms.plan import run
 from streamkit.transforms.randomness import Draws, Progress, Randomness
 from streamkit.transforms.sample import Frame, Sample
@@ -350,7 +350,7 @@ class BatchRun:
         self.stage.sample_loader.fail(int(self.rows[position]), error)
 
 
-def crop_to(sample: Sample, crop: BatchCrop, numbers: list[float]) -> bool:
+def crop_to(sample: Sample, crop: BatchCrop | PaddedCrop, numbers: list[float]) -> bool:
     """Crop a sample's image as `numbers` say, and return whether that could be done."""
     pixels = Pixels.of(sample.value)
     if (part := pixels and crop.apply(pixels, numbers)) is not None:

@@ -25,7 +25,7 @@ from streamkit.datasets.pipeline.pipeline import Pipeline
 from streamkit.datasets.pipeline.values import size_of
 from streamkit.decode.pixels import Pixels
 from streamkit.memory.budget.making import decoding
-from streamkit.transforms.kernels.crops import BatchCrop
+from streamkit.transforms.kernels.crops import BatchCrop, PaddedCrop
 from streamkit.transforms.plan import run
 from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import Frame, Sample
@@ -194,7 +194,8 @@ def _run_middles(
     batch: BatchRun, part: range, samples: Iterable[tuple[int, Sample]], draws: Draws
 ) -> dict[int, Sample]:
     plan = batch.plan
-    crop = plan.crop if batch.seeds else None
+    # A label's transform draws from where the steps left off, which a padded crop does not tell.
+    crop = (plan.crop or (None if batch.relabels else plan.padded_crop)) if batch.seeds else None
     numbers = crop.draw(batch.seeds.values[part]) if crop and batch.seeds else []
     may_draw = batch.may_draw([*plan.middle, *plan.erasers])
     has_no_work = plan.is_only_tail and not batch.relabels
@@ -225,7 +226,7 @@ def _crop(
     batch: BatchRun,
     position: int,
     sample: Sample,
-    crop: BatchCrop,
+    crop: BatchCrop | PaddedCrop,
     numbers: list[float],
     draws: Draws,
 ) -> None:

@@ -62,10 +62,33 @@ class PaddedCrop:
         return draws_as_usual and min(self._places(height, width)) > 1
 
     def over(self, images: ImageStack, seeds: np.ndarray) -> "_Cropped":
+        words, flips = self._choose(seeds)
+        return _Cropped(self, images, words % self._places(*images.shape[2:]), flips)
+
+    def draw(self, seeds: np.ndarray) -> list[list[float]]:
+        return list(np.hstack(self._choose(seeds)).tolist())
+
+    def apply(self, pixels: Pixels, numbers: list[float]) -> Pixels | None:
+        """The crop that one sample's `numbers` stand for. None for an image that it cannot take."""
+        if pixels.form != "pil" or pixels.reduction or not self.takes(*pixels.size):
+            return None
+        for_top, for_left, mirrored, upended = map(int, numbers)
+        tops, lefts = self._places(*pixels.size)
+        whole = Pixels.from_planes(self.padded(pixels.planes), "pil")
+        part = whole.cropped(for_top % tops, for_left % lefts, *self.size).array
+        return Pixels(part[:: -1 if upended else 1, :: -1 if mirrored else 1], "pil").copy()
+
+    def padded(self, planes: np.ndarray) -> np.ndarray:
+        *others, height, width = planes.shape
+        edge = self.padding
+        padded = np.full((*others, height + 2 * edge, width + 2 * edge), self.fill, np.uint8)
+        padded[..., edge:-edge, edge:-edge] = planes
+        return padded
+
+    def _choose(self, seeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each seed, the words whose remainders are the top and the left, and the flips."""
         words = _first_draws(seeds, 2 + len(self.flips))
-        corners = words[:, :2].astype(np.int64) % self._places(*images.shape[2:])
-        flips = choose_flips(self.flips, _as_fractions(words[:, 2:]))
-        return _Cropped(self, images, corners, flips)
+        return words[:, :2].astype(np.int64), choose_flips(self.flips, _as_fractions(words[:, 2:]))
 
     def _places(self, height: int, width: int) -> tuple[int, int]:
         """How many tops, and how many lefts, the crop can have."""
@@ -88,14 +111,10 @@ class _Cropped:
         return *self.images.shape[:2], *self.crop.size
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        images, padding = self.images[rows], self.crop.padding
-        count, channels, height, width = images.shape
-        shape = count, channels, height + 2 * padding, width + 2 * padding
-        padded = np.full(shape, self.crop.fill, np.uint8)
-        padded[..., padding:-padding, padding:-padding] = images
+        padded = self.crop.padded(self.images[rows])
         windows = sliding_window_view(padded, self.crop.size, axis=(2, 3))
         tops, lefts = self.corners[rows].T
-        return flip(windows[np.arange(count), :, tops, lefts], self.flips[rows])
+        return flip(windows[np.arange(len(padded)), :, tops, lefts], self.flips[rows])
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from torch.utils.data import default_collate
 from torchvision import transforms as T
+from torchvision.transforms import v2
 
 import streamkit as sk
 from streamkit.datasets.pipeline import routes
@@ -49,6 +51,20 @@ def test_the_route_follows_from_the_steps(small_zip, steps, target_transform, ro
     pipeline = data.__streamkit_pipeline__()
     assert routes.choose_route(pipeline, by_batch=True) is route
     assert routes.choose_route(pipeline, by_batch=False) is routes.as_written
+
+
+@pytest.mark.parametrize("library", [T, v2])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("sizes", [[(20, 12)], [(20, 12), (9, 15), (5, 4)]])
+def test_a_padded_crop_is_the_same_on_every_route(library, mode, sizes):
+    images = [(picture(n, sizes[n % len(sizes)]).convert(mode), n) for n in range(24)]
+    flips = [library.RandomHorizontalFlip(), library.RandomVerticalFlip(0.3)]
+    crop = library.RandomCrop((8, 7), padding=2, fill=9)
+    data = sk.CachedDataset(images, library.Compose([crop, *flips, library.PILToTensor()]))
+    cold, cached = (list(sk.Loader(data, 8, seed=1)) for _ in range(2))
+    as_written = list(sk.Loader(data, 8, seed=1, collate_fn=lambda some: default_collate(some)))
+    torch.testing.assert_close(cold, as_written)
+    torch.testing.assert_close(cached, as_written)
 
 
 def test_records_stack_plain_numbers_themselves(tmp_path):

@@ -8,7 +8,6 @@ import collections
 import copy
 import dis
 import functools
-import hashlib
 import io
 import math
 import os
@@ -16,13 +15,14 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from multiprocessing.managers import BaseProxy
 from multiprocessing.sharedctypes import SynchronizedBase
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils.data import Dataset
 
 from streamkit.transforms.adapters import is_library_transform
@@ -55,6 +55,9 @@ _CALLED_BY_PYTHON = frozenset(("__getitem__", "__len__", "__call__", "__getattr_
 _ABSENT = object()
 # A write to a mapped array need not change its file's time, so a small one is read all the same.
 _MOST_MAPPED_BYTES = 16 << 20
+# Putting a transposed array in order takes forty times as long as hashing it, so that is done once.
+_SLOW_TO_REORDER = 1 << 20
+_reordered: dict[Hashable, bytes] = {}
 
 Namespace: TypeAlias = "dict[str, object] | _Cell | _Members"
 
@@ -249,7 +252,7 @@ class _Hasher(pickle.Pickler):
     """Pickles into a hash, with no copy of an array. Sharing counts only if it `tracks_sharing`."""
 
     def __init__(self, reduce: Callable[[object], object], tracks_sharing: bool) -> None:
-        self.digest = digest = hashlib.sha256()
+        self.digest = digest = xxhash.xxh3_128()
         sink = types.SimpleNamespace(write=digest.update)
         super().__init__(sink, 5, buffer_callback=lambda buffer: digest.update(buffer.raw()))
         self.fast = not tracks_sharing
@@ -313,8 +316,22 @@ def _reduce_array(array: np.ndarray | torch.Tensor) -> object:
     elif array.dtype.hasobject or array.dtype.kind == "T":
         contents = array.tolist()
     else:
-        contents = pickle.PickleBuffer(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        contents = _digest_of_values(array)
     return _standing_for(str(array.dtype), array.shape, contents)
+
+
+def _digest_of_values(array: np.ndarray) -> bytes:
+    """The same however the values lie in memory, which changes on the way to a spawned worker."""
+    if array.flags.c_contiguous or array.nbytes < _SLOW_TO_REORDER:
+        return _digest_in_order(array, "C")
+    as_it_lies = _digest_in_order(array, "K"), array.shape, array.strides, array.itemsize
+    if as_it_lies not in _reordered:
+        _reordered[as_it_lies] = _digest_in_order(array, "C")
+    return _reordered[as_it_lies]
+
+
+def _digest_in_order(array: np.ndarray, order: Literal["C", "K"]) -> bytes:
+    return xxhash.xxh3_128_digest(np.ravel(np.asarray(array), order).view(np.uint8).data)
 
 
 class CodeFacts(NamedTuple):

@@ -1,5 +1,6 @@
 """An edit to anything that a class reads shows in the very next pass."""
 
+import pickle
 import sys
 import types
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import streamkit as sk
+from streamkit.datasets.pipeline.user_code.survey import Survey
 from tests.datasets.pipeline.user_code.classes import Own
 
 COUNT = 400  # so many that making a few again would not find the edit
@@ -73,6 +75,19 @@ def test_a_mapped_array(tmp_path, mode):
     labels = np.load(tmp_path / "labels.npy", mmap_mode=mode)
     labels[0] = 1  # a second write to a page leaves the file's time as it is
     assert_follows(Own(lambda _, i: labels[i], COUNT), lambda: labels.put(-1, 1))
+
+
+def test_a_large_transposed_array():
+    rows = np.zeros((3000, COUNT)).T
+    assert_follows(Own(lambda _, i: rows[i, 5], COUNT), lambda: rows[-1].put(5, 1))
+
+
+@pytest.mark.parametrize("view", [np.transpose, np.flipud, lambda array: array[:, ::2]])
+def test_only_the_values_of_an_array_count(view):
+    array = np.arange(600.0 * 600).reshape(600, 600)
+    same = [view(array), view(array).copy(), pickle.loads(pickle.dumps(view(array)))]
+    assert len({Survey({"x": one}).parts["x"] for one in same}) == 1
+    assert Survey({"x": array}).parts != Survey({"x": view(array)}).parts
 
 
 def test_an_object_that_holds_itself():

@@ -1,15 +1,18 @@
 """A cache around a function, for datasets whose samples cannot be cached whole."""
 
+import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import pickle
+import stat
 import time
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, cast
 
 import cloudpickle
 import numpy as np
@@ -32,6 +35,9 @@ R = TypeVar("R")
 
 # Further results are not kept.
 _MOST_RESULTS = 1 << 19
+# A folder is listed on every call, so only up to so many entries. Where another argument names
+# one of them, it is likely to hold the whole dataset and not one sample.
+_MOST_LISTED, _MOST_LISTED_AROUND_A_NAME = 1000, 16
 
 
 class _Numbering:
@@ -69,7 +75,8 @@ def cached(function: Callable[P, R]) -> "CachedFunction[P, R]":
     """Keep a function's results under the memory budget, for all workers, datasets and folds.
 
     Arguments are text, paths, numbers and tuples of those. One that names a file counts with its
-    size and time of change. Results are copies, and a call that draws random numbers is not kept.
+    size and time of change, as do the files of a small folder, and `name` in ``f(folder, name)``.
+    Results are copies, and a call that draws random numbers is not kept.
 
     Example::
 
@@ -96,6 +103,7 @@ class CachedFunction(Generic[P, R]):
         self._cache.samples = 0
         self._watch: Watch | None = None  # until the first call, when its globals all exist
         self._digest, self._process = "", 0
+        self._too_large: set[object] = set()  # folders, each with its state and limit
         self._row = _PanelRow(self._name, self._cache, self._numbering, self._tally)
         registry.datasets.add(self._row)
 
@@ -105,7 +113,10 @@ class CachedFunction(Generic[P, R]):
         return self._tally.stats
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        arguments = self._described((args, tuple(sorted(kwargs.items()))))
+        texts: list[str] = []
+        named = sorted(kwargs)
+        values = self._described((*args, *map(kwargs.get, named)), texts)
+        arguments = values, named, list(self._states_of_files(texts))
         watch, cache = self._current_watch(), self._cache
         cache.touch(1)
         slot = None if watch.obstacle else self._numbering.find(self._key(arguments))
@@ -153,11 +164,13 @@ class CachedFunction(Generic[P, R]):
         text = ascii((self._digest, arguments))
         return hashlib.blake2b(text.encode(), digest_size=_Numbering.KEY_SIZE).digest()
 
-    def _described(self, value: object) -> object:
+    def _described(self, value: object, texts: list[str]) -> object:
+        """The value as plain data. Whatever in it may be a path is added to `texts`."""
         if isinstance(value, tuple):
-            return tuple(map(self._described, value))
+            return tuple(self._described(one, texts) for one in value)
         if isinstance(value, str | os.PathLike):
-            return isinstance(value, str), str(os.fspath(value)), _state_of_file(value)
+            texts.append(str(os.fspath(value)))
+            return isinstance(value, str), texts[-1]
         if isinstance(value, np.generic):
             return value.item()
         if value is None or isinstance(value, int | float | bytes):
@@ -167,6 +180,25 @@ class CachedFunction(Generic[P, R]):
             f"tuples of those, not a {type(value).__name__}. Pass it the file's path. In a class, "
             "leave out self and put @staticmethod above @sk.cached."
         )
+
+    def _states_of_files(self, texts: list[str]) -> Iterator[object]:
+        """Of what the texts name, alone or within a folder among them, and of what that holds."""
+        states = {text: _state_of(text) for text in texts}
+        limits = {text: _MOST_LISTED for text, state in states.items() if state.is_folder}
+        for text in filter(None, texts):
+            for folder in [one for one in limits if one != text]:
+                if (state := _state_of(path := os.path.join(folder, text))).marks:
+                    states[path], limits[folder] = state, _MOST_LISTED_AROUND_A_NAME
+                if state.is_folder:
+                    limits.setdefault(path, _MOST_LISTED)
+        yield from (state.marks for state in states.values())
+        for folder, most in limits.items():
+            if (known := (states[folder], most)) in self._too_large:
+                continue
+            if len(paths := list(itertools.islice(_paths_in(folder), most + 1))) > most:
+                self._too_large.add(known)
+            else:
+                yield hash(tuple(_state_of(path) for path in sorted(paths)))
 
     def _as_entry(self, slot: int, result: object) -> Entry:
         """The result as bytes that share no memory with it."""
@@ -188,12 +220,28 @@ def _result_in(entry: Entry) -> Any:
     return result
 
 
-def _state_of_file(path: str | os.PathLike[str]) -> tuple[int, ...] | None:
+class _State(NamedTuple):
+    marks: tuple[int, ...] = ()  # none if nothing is at the path
+    is_folder: bool = False
+
+
+def _state_of(path: str) -> _State:
     try:
         status = os.stat(path)
+    except NotADirectoryError:  # it leads into an archive
+        return _state_of(os.path.dirname(path))
     except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino, stamp_of(status)
+        return _State()
+    return _State((status.st_dev, status.st_ino, stamp_of(status)), stat.S_ISDIR(status.st_mode))
+
+
+def _paths_in(folder: str) -> Iterator[str]:
+    """All that lies below a folder. Unlike `os.walk`, it lists no more than is taken."""
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:
+        for entry in listing:
+            yield entry.path
+            if entry.is_dir():
+                yield from _paths_in(entry.path)
 
 
 def _rebuilt(state: bytes) -> CachedFunction[..., object]:

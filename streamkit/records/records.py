@@ -1,6 +1,5 @@
 """What a pipeline needs from any collection of samples."""
 
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,19 +11,19 @@ import numpy as np
 from streamkit.decode.decoders import Decoder
 from streamkit.decode.image import SpareResolution
 from streamkit.decode.roles import Role
-from streamkit.errors import LabelError, StorageError
+from streamkit.errors import LabelError
 from streamkit.records.labels.catalog import Catalog
 from streamkit.records.labels.joining import find_column
 from streamkit.records.row_choices import beside
 from streamkit.records.stored import InColumn, InFiles, StoredField
-from streamkit.sources.storage import Storage
+from streamkit.sources.storage import Storage, verify_unless_gone
 from streamkit.util import stopwatch
 from streamkit.util.concurrency import stopping
 from streamkit.util.names import Names
 
 Raw = TypeVar("Raw")
 _LARGE_PRIME = 1_000_000_007
-_MOST_VERIFIED = 64  # each takes a descriptor
+_VERIFIED_AT_ONCE = 64  # shards take turns, so that a batch costs the same however many there are
 
 
 class Records(ABC, Generic[Raw]):
@@ -61,6 +60,8 @@ class Records(ABC, Generic[Raw]):
     # Only `ForeignRecords` changes these.
     computes = True  # samples are made and not just looked up, so they may be random
     owns_values = True  # samples are not the user's own objects, so they may be overwritten
+
+    _verified = 0  # how often one of its files has been looked at for a change
 
     @abstractmethod
     def read(self, row: int) -> Raw:
@@ -161,9 +162,10 @@ class Records(ABC, Generic[Raw]):
 
     def require_unchanged(self, rows: np.ndarray) -> None:
         """Raise for an edit that these records cannot follow, even if the rows are all cached."""
-        for storage in self._local_storages:
-            with contextlib.suppress(StorageError):  # it has gone, which is not a change
-                storage.verify()
+        storages, first = self._local_storages, self._verified
+        self._verified += min(len(storages), max(len(rows), _VERIFIED_AT_ONCE))
+        for turn in range(first, self._verified):
+            verify_unless_gone(storages[turn % len(storages)])
         if self.may_be_edited and self.catalog.origin is not None:
             now, before = (labels[rows].tobytes() for labels in self.catalog.origin)
             if now != before:
@@ -175,7 +177,7 @@ class Records(ABC, Generic[Raw]):
     @cached_property
     def _local_storages(self) -> list[Storage]:
         found = {id(each): each for one in self.stored.values() for each in one.storages}
-        return [storage for storage in found.values() if not storage.is_remote][:_MOST_VERIFIED]
+        return [storage for storage in found.values() if not storage.is_remote]
 
     def fetch(self, rows: np.ndarray, now: bool) -> list[Future[None]]:
         """Start fetching remote files that are needed `now`, or by a later batch."""

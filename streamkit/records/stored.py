@@ -14,7 +14,7 @@ from streamkit.memory.budget.making import expect
 from streamkit.records.columns.columns import Column, Rows
 from streamkit.records.row_choices import beside
 from streamkit.sources.fileset import ArchiveReader, FileSet
-from streamkit.sources.merged import parts_of
+from streamkit.sources.merged import MergedReader
 from streamkit.sources.storage import Storage
 
 
@@ -82,8 +82,7 @@ class InFiles(StoredField):
         self.count = len(files)
         self.identity = files.identity
         self._series = series
-        readers = (part.reader for part in parts_of(files))
-        self.storages = [one.storage for one in readers if isinstance(one, ArchiveReader)]
+        self.storages = _archives_in(files)
 
     @property
     def may_be_edited(self) -> bool:
@@ -122,6 +121,12 @@ class InFiles(StoredField):
 
     def file_name(self, row: int) -> str:
         return self.files.describe(self.members.item(row))
+
+
+def _archives_in(files: FileSet) -> list[Storage]:
+    if isinstance(files.reader, MergedReader):
+        return [storage for part in files.reader.parts for storage in _archives_in(part)]
+    return [files.reader.storage] if isinstance(files.reader, ArchiveReader) else []
 
 
 class InColumn(StoredField):

@@ -11,7 +11,7 @@ import shutil
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, TypeGuard, cast
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from streamkit.memory.budget.ledger import ledger
 from streamkit.memory.cache import disk
 from streamkit.sources import limits
 from streamkit.sources.index import Index
-from streamkit.sources.storage import LocalFile, Slice, Storage, digest, read_exactly
+from streamkit.sources.storage import LocalFile, ScratchCopy, Slice, Storage, digest, read_exactly
 from streamkit.util import files, progress
 from streamkit.util.concurrency import interrupts
 from streamkit.util.names import Names
@@ -125,12 +125,12 @@ def spooled(member: Storage, pieces: Iterator[bytes]) -> LocalFile:
     return once(member, "member", write)
 
 
-def is_on_local_disk(storage: Storage) -> bool:
+def is_on_local_disk(storage: Storage) -> TypeGuard[LocalFile]:
     """Whether the file is safe to map: on a network mount, a page that fails kills the process."""
     return isinstance(storage, LocalFile) and not files.is_network(storage.address)
 
 
-def on_local_disk(storage: Storage) -> Storage:
+def on_local_disk(storage: Storage) -> LocalFile:
     """A file that a library may map: `storage` if it is on a local disk, and otherwise a copy."""
     if is_on_local_disk(storage):
         return storage
@@ -153,13 +153,13 @@ def once(storage: Storage, suffix: str, write: Callable[[BinaryIO], None]) -> Lo
         # The size is in the name, which shows up a copy that was cut short afterwards.
         for old in folder.glob(f"{stem}.*.{suffix}"):
             if old.name == f"{version}.{old.stat().st_size}.{suffix}":
-                return LocalFile(str(old), storage.location)
+                return ScratchCopy(str(old), storage)
             with contextlib.suppress(OSError):
                 old.unlink()
         with files.atomic_write(new := folder / f"{version}.{suffix}") as out:
             write(out)
             path = folder / f"{version}.{out.tell()}.{suffix}"
-        return LocalFile(str(new.replace(path)), storage.location)
+        return ScratchCopy(str(new.replace(path)), storage)
 
 
 class InflatedParts:

@@ -1,8 +1,11 @@
 """Random access to an archive's bytes. The zip and tar code reads through nothing else."""
 
+import contextlib
+import copy
 import errno
 import hashlib
 import io
+import mmap
 import os
 import zlib
 from collections.abc import Callable, Iterable
@@ -109,8 +112,18 @@ class LocalFile:
         return buffer.getvalue()
 
     def verify(self) -> None:
+        held = self._held
         try:
-            self._compare(self._held or self._reopen())
+            self._compare(os.fstat(held.fd) if held else os.stat(self.address))
+        except OSError as error:
+            raise failed(self.location, error) from error
+
+    def mapped(self) -> mmap.mmap:
+        """The file that was opened, even if its path now leads to another."""
+        self.verify()
+        try:
+            held = self._held or self._reopen()
+            return mmap.mmap(held.fd, 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise failed(self.location, error) from error
 
@@ -125,16 +138,33 @@ class LocalFile:
 
     def _reopen(self) -> _Descriptor:
         held = _Descriptor(self.address)
-        self._compare(held)
+        self._compare(os.fstat(held.fd))
         self._held = held
         return held
 
-    def _compare(self, held: _Descriptor) -> None:
-        if self._stamp_of(os.fstat(held.fd)) != self._stamp:
+    def _compare(self, status: os.stat_result) -> None:
+        if self._stamp_of(status) != self._stamp:
             raise changed(self.location)
 
     def _stamp_of(self, status: os.stat_result) -> tuple[int, int, int]:
         return status.st_size, status.st_mtime_ns, 0 if self._on_network else status.st_ino
+
+
+class ScratchCopy(LocalFile):
+    """An unpacked copy of `original`, which may be deleted but not changed."""
+
+    def __init__(self, path: str, original: Storage) -> None:
+        super().__init__(path, original.location)
+        # A twin has no descriptor, which would keep a deleted file's room on the disk.
+        self._original = None if original.is_remote else copy.deepcopy(original)
+
+    def read(self, offset: int, count: int) -> bytes:
+        self.verify()  # a checksum in the copy cannot vouch for the original
+        return super().read(offset, count)
+
+    def verify(self) -> None:
+        if self._original is not None:
+            verify_unless_gone(self._original)
 
 
 class Slice:
@@ -230,6 +260,11 @@ def read_exactly(storage: Storage, offset: int, count: int) -> bytes:
     if len(data) < count:
         raise damaged_archive(storage.location, "it ends before its data does")
     return data
+
+
+def verify_unless_gone(storage: Storage) -> None:
+    with contextlib.suppress(StorageError):
+        storage.verify()
 
 
 def digest(*parts: object) -> str:

@@ -1,5 +1,7 @@
+import os
 import random
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import streamkit as sk
 from streamkit.memory.budget import registry
-from tests.data import Made, picture
+from tests.data import Made, picture, write_folder, write_zip
 
 SIDE = 8
 
@@ -69,6 +71,45 @@ def test_another_file_argument_or_setting_gives_another_result(paths, monkeypatc
     assert not np.array_equal(read(paths[0]), before)
     monkeypatch.setitem(globals(), "SIDE", 5)
     assert read(paths[0]).shape == (5, 5, 3)
+
+
+def test_an_edit_below_a_folder_gives_another_result(tmp_path):
+    root = write_folder(tmp_path / "case", {"a": b"1", "slices/b": b"2"})
+    whole = sk.cached(lambda folder, _: b"".join(map(Path.read_bytes, sorted(folder.glob("*/*")))))
+    assert whole(root, "a") == whole(root, "a") == whole(root, 0) == b"2"
+    write_folder(root, {"slices/b": b"22"})
+    assert whole(root, "a") == whole(root, 0) == b"22"
+    write_folder(root, {"slices/c": b"3"})
+    assert whole(root, 0) == b"223"
+    assert whole.stats.hits == 1
+
+
+@pytest.mark.parametrize("parts", [("val/7",), ("val", "7"), ("case",)])
+def test_what_is_named_in_a_large_folder_counts_without_listing_that(tmp_path, parts, monkeypatch):
+    members = {f"val/{number}": b"1" for number in range(30)} | {"case/7": b"1"}
+    root = write_folder(tmp_path / "root", members)
+
+    @sk.cached
+    def read(*parts, root):
+        path = root.joinpath(*parts)
+        return (path / "7" if path.is_dir() else path).read_bytes()
+
+    assert read(*parts, root=root) == b"1"
+    listed, scandir = set(), os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.add(Path(path).name) or scandir(path))
+    write_folder(root, {"val/8": b"22"})
+    assert read(*parts, root=root) == b"1" and read.stats.hits == 1
+    write_folder(root, {"val/7": b"22", "case/7": b"22"})
+    assert read(*parts, root=root) == b"22"
+    assert listed <= {"case"}
+
+
+def test_a_path_into_an_archive_counts_with_the_archive(tmp_path):
+    size = sk.cached(lambda path: len(path.parent.read_bytes()))
+    for data in (b"1", b"22"):
+        archive = write_zip(tmp_path / "a.zip", {"in": data})
+        assert size(archive / "in") == size(archive / "in") == archive.stat().st_size
+    assert size.stats.hits == 2
 
 
 def test_a_random_function_is_not_cached():

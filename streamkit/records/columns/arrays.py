@@ -158,10 +158,13 @@ class _InMemory(ArrayColumn):
     def rows(self, start: int, stop: int) -> np.ndarray:
         return self._array[start:stop]
 
+    def prepare(self) -> None:
+        """Nothing is kept, so that each cell is read as it is now."""
+
     def cell(self, row: int) -> object:
-        if self.kind is Kind.SCALAR and not isinstance(value := self._array[row], bytes):
-            return value  # as it is now, like the cells of the arrays beside it
-        return super().cell(row)
+        if self.kind is not Kind.SCALAR:
+            return super().cell(row)
+        return _as_text(value) if isinstance(value := self._array[row], bytes) else value
 
     @property
     def may_be_edited(self) -> bool:

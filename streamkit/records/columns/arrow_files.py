@@ -11,7 +11,7 @@ import numpy as np
 
 from streamkit.records.columns.parquet_pages import Body, Chunk
 from streamkit.sources.saved import is_on_local_disk, on_local_disk
-from streamkit.sources.storage import Storage, as_file, read_exactly
+from streamkit.sources.storage import LocalFile, Storage, as_file, read_exactly
 from streamkit.util.optional import require_package
 from streamkit.util.parsing import blaming
 
@@ -186,6 +186,8 @@ class IpcFile(GroupedFile):
     It is mapped while it is gone through, so that only the columns that are wanted are read.
     """
 
+    storage: LocalFile
+
     def __init__(self, storage: Storage) -> None:
         self.storage = on_local_disk(storage)
         with blaming(storage.location, "Arrow"):
@@ -240,10 +242,8 @@ def _longest_in_dictionaries(array: Arrow) -> int:
     return int(np.max(lengths.drop_null().to_numpy(), initial=0))
 
 
-def _mapped(storage: Storage) -> Arrow:
-    storage.verify()
-    with require_package("pyarrow").memory_map(storage.address) as file:
-        return file.read_buffer()
+def _mapped(file: LocalFile) -> Arrow:
+    return require_package("pyarrow").py_buffer(file.mapped())
 
 
 def _reader(whole: Arrow) -> Arrow:

@@ -24,6 +24,7 @@ SLACK = 0.001
 _DIM = 16
 _BITS_PER_SAMPLE, _SAMPLE_FORMAT, _SIGNED = 258, 339, 2
 _WIDE = re.compile(r";16([BLN])$")
+_NARROW_GREY = re.compile(r"[1L];(?P<bits>[24])?(?P<inverted>I)?")
 _OTHER_END = {"B": ";16L", "L": ";16B", "N": ";16B" if sys.byteorder == "little" else ";16L"}
 
 
@@ -40,6 +41,14 @@ def stored_values(image: Image.Image) -> np.ndarray:
         return values.astype(np.int16)
     is_negative = tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO
     return (~values if is_negative else values).astype(np.uint16)
+
+
+def before_display(values: np.ndarray, layout: str) -> np.ndarray:
+    """A TIFF's own numbers. Pillow's `layout` says if it has inverted them, or stretched them."""
+    if not (grey := _NARROW_GREY.match(layout)):
+        return values
+    values = ~values if grey["inverted"] else values
+    return values >> 8 - int(grey["bits"]) if grey["bits"] else values
 
 
 def in_unit_range(values: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ EXTENSIONS = (
 )
 
 # Part of cache keys. Raise the number when a file decodes to other values than before.
-VERSION = (5, PIL.__version__)
+VERSION = (6, PIL.__version__)
 
 # Pillow's four bytes, and as many again to turn or convert it, or to copy it into an array.
 _BYTES_PER_PIXEL = 8
@@ -191,8 +191,11 @@ def decode_stored(data: bytes, name: str, exif: bool, in_colour: bool) -> tuple[
         return values[..., 0] if values.shape[2] == 1 else values, False
     stored = open_image(io.BytesIO(without_huge_metadata(data)), name)
     is_lossy = stored.format in ("JPEG", "MPO") or data[12:16] == b"VP8 "
+    unpacking = stored.tile[0].args if stored.format == "TIFF" else None  # loading forgets it
     image = _turned(stored, _load(stored, name, exif))
-    return np.asarray(image.convert("RGB") if in_colour else image), is_lossy
+    if in_colour:
+        return np.asarray(image.convert("RGB")), is_lossy
+    return depth.before_display(np.asarray(image), unpacking[0] if unpacking else ""), is_lossy
 
 
 def decode_as_stored(data: bytes, name: str) -> tuple[Image.Image, Image.Transpose | None]:

@@ -85,3 +85,19 @@ def test_sixteen_bits_whose_zero_is_white(tmp_path, order):
     assert np.array_equal(deep(path.read_bytes())[0], 65535 - values)
     masks = sk.StreamDataset(tmp_path, {"mask": sk.Field("{key}.tif", decode="mask")})
     assert masks[0]["mask"].tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("photometric", ["miniswhite", "minisblack"])
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("bits", [1, 2, 4, 8])
+def test_a_narrow_mask_has_its_stored_numbers(tmp_path, bits, compression, photometric):
+    values = (np.arange(16) % (1 << bits)).astype(np.uint8).reshape(2, 8)
+    packed = np.packbits(np.unpackbits(values[..., None], axis=2)[..., -bits:]).reshape(2, bits)
+    path = tmp_path / "a.tif"
+    tifffile.imwrite(path, packed, photometric=photometric, compression=compression)
+    with tifffile.TiffFile(path, mode="r+b") as file:  # it packs bits only with imagecodecs
+        file.pages[0].tags["ImageWidth"].overwrite(8)
+        file.pages[0].tags["BitsPerSample"].overwrite(bits)
+    masks = sk.StreamDataset(tmp_path, {"mask": sk.Field("{key}.tif", decode="mask")})
+    assert masks[0]["mask"].tolist() == values.tolist()
+    assert eight_bits(path.read_bytes())[0, 0, 0] == (255 if photometric == "miniswhite" else 0)

@@ -63,7 +63,15 @@ class BaseDataset(torch.utils.data.Dataset[Any]):
         )
         if is_new and name in (*inspect.signature(kind).parameters, "target_transform"):
             raise fixed_when_made(self, name)
-        super().__setattr__(name, value)
+        try:
+            super().__setattr__(name, value)
+        except AttributeError as error:
+            if "_pipeline" in vars(self):
+                raise
+            raise AttributeError(
+                f"{kind.__name__} sets self.{name} before super().__init__(). Pass it to that "
+                "call, or give it another name if only your own code uses it."
+            ) from error
 
     def __streamkit_pipeline__(self, look: Look = Look.QUICK) -> Pipeline:
         return self._adopted(self._pipeline.current(look))

@@ -295,3 +295,14 @@ def test_a_subclass_may_take_our_images_and_its_labels_from_new_samples(tmp_path
     assert [label for _, label in data] == [1, 0]
     with pytest.raises(AttributeError, match="pass labels="):
         data.samples = data.samples[::-1]
+
+
+@pytest.mark.parametrize("kind", [sk.ImageDataset, sk.StreamDataset, sk.CachedDataset])
+def test_a_subclass_that_sets_its_transform_too_early_is_told_what_to_do(kind):
+    class Early(kind):
+        def __init__(self, source, transform):
+            self.transform = transform
+            super().__init__(source)
+
+    with pytest.raises(AttributeError, match=r"Early sets self.transform before super.*Pass it"):
+        Early(np.zeros((2, 8, 8, 3), np.uint8), T.ToTensor())

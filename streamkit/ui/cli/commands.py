@@ -13,8 +13,8 @@ from streamkit import settings
 from streamkit.util.text import format_size
 
 if TYPE_CHECKING:
-    from streamkit.records.columns.columns import Rows
     from streamkit.sources.fileset import FileSet
+    from streamkit.ui.cli.survey import Part
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -91,15 +91,14 @@ def _source(args: argparse.Namespace) -> "sk.Source":
     return sk.open(args.source, encoding=args.encoding)
 
 
-def _rows_or_files(
-    args: argparse.Namespace,
-) -> "list[tuple[str, Rows, dict[str, object]]] | FileSet":
+def _rows_or_files(args: argparse.Namespace, unreadable: set[str]) -> "list[Part] | FileSet":
     from streamkit.records.columns.opening import Files, open_source
     from streamkit.ui.cli import survey
 
     found = open_source(_source(args) if args.encoding else args.source, None, None)
     if isinstance(found, Files):
-        return list(survey.rows_in(found.files)) or found.files
+        parts = list(survey.rows_in(found.files, unreadable))
+        return parts if parts or unreadable else found.files
     return [(args.source, found, {})]
 
 
@@ -109,10 +108,16 @@ def _inspect(args: argparse.Namespace) -> None:
     from streamkit.ui.cli import survey
     from streamkit.ui.cli.suggestion import suggestion
 
+    lines, unreadable = list[str](), set[str]()
     if repository := Repository.at(args.source):
         lines, line = survey.of_repository(repository)
-    elif isinstance(found := _rows_or_files(args), list):
-        lines = [line for _, rows, _ in found for line in (rows.location, *described(rows))]
+    elif isinstance(found := _rows_or_files(args, unreadable), list):
+        for _, rows, _ in found:
+            with survey.noting(unreadable):
+                lines += [rows.location, *described(rows)]
+        if unreadable:  # a line for the rest would leave out samples
+            print(*lines, sep="\n")
+            raise sk.SourceError("\n".join(sorted(unreadable)))
         line = survey.line_for_rows(*found[0])
     else:
         lines, line = [repr(sk.Source(found)), *survey.outline(found)], suggestion(found)
@@ -125,13 +130,17 @@ def _inspect(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace) -> int:
     from streamkit.ui.cli import survey
 
-    if isinstance(found := _rows_or_files(args), list):
-        (faults, count), unit = survey.bad_cells(found), "cells"
+    if isinstance(found := _rows_or_files(args, unreadable := set[str]()), list):
+        columns = list(survey.bad_cells(found, unreadable))
+        faults = [fault for bad, _ in columns for fault in bad]
+        count, unit = sum(length for _, length in columns), "cells"
     else:
         faults, count, unit = list(map(str, survey.bad_files(found))), len(found), "files"
     for fault in faults:
         print(fault.rpartition(". ")[0] or fault)
     print(f"{len(faults):,} of {count:,} {unit} are bad.")
+    if unreadable:
+        raise sk.SourceError("\n".join(["Not all could be checked.", *sorted(unreadable)]))
     return 1 if faults else 0
 
 

@@ -11,7 +11,7 @@ import streamkit as sk
 from streamkit.decode.decoders import Encoded, decoder_for
 from streamkit.downloads.hub.layout import ARCHIVES, ROW_FILES
 from streamkit.downloads.hub.repository import Repository
-from streamkit.errors import SampleError, StreamkitError
+from streamkit.errors import SampleError, SourceError, StreamkitError
 from streamkit.records import row_choices
 from streamkit.records.choosing import may_hold_rows
 from streamkit.records.columns.columns import Rows
@@ -23,6 +23,8 @@ from streamkit.util.text import format_size
 
 # Keyword arguments of a dataset.
 Options = dict[str, Any]
+# Where some rows are, those rows, and the arguments that pick them there.
+Part = tuple[str, Rows, Options]
 
 TABLES = (".csv", ".tsv", ".jsonl", ".csv.zip", ".csv.gz")
 _MOST_LINES = 24
@@ -94,21 +96,39 @@ def of_repository(repository: Repository) -> tuple[list[str], str]:
     return lines, call(kind, str(repository), {"split": split})
 
 
-def rows_in(files: FileSet) -> Iterator[tuple[str, Rows, Options]]:
-    """Each split of a folder or archive of files of rows, training first: where, rows and which."""
+def rows_in(files: FileSet, unreadable: set[str]) -> Iterator[Part]:
+    """Each split of a source of rows, training first. Of one that does not open, each shard."""
     if not may_hold_rows(files, ALL_ROW_FILES):
         return
     if found := layout_among(files, None):
-        splits = _training_first(found[1].splits)
-        for split in splits if len(splits) > 1 else [None]:
-            if rows := rows_among(files, split, None):
-                yield files.location, rows, {"split": split} if split else {}
+        root, splits = found[0].location.rstrip("/"), found[1].splits
+        for name in _training_first(splits):
+            options = {"split": name} if len(splits) > 1 else {}
+            with noting(unreadable):
+                if rows := rows_among(files, options.get("split"), None):
+                    yield files.location, rows, options
+                continue
+            yield from _apart([f"{root}/{shard}" for shard in splits[name]], unreadable)
         return
     whole = [name for name in files.names if name.lower().endswith(ALL_ROW_FILES)]
     if len(whole) == 1 and 2 * files.sizes[files.find(whole[0])] > files.sizes.sum():
-        location = f"{files.location.rstrip('/')}/{whole[0]}"
-        if isinstance(lone := open_source(location, None, None), Rows):
-            yield location, lone, {}
+        yield from _apart([f"{files.location.rstrip('/')}/{whole[0]}"], unreadable)
+
+
+def _apart(shards: Iterable[str], unreadable: set[str]) -> Iterator[Part]:
+    for location in shards:
+        with noting(unreadable):
+            if isinstance(rows := open_source(location, None, None), Rows):
+                yield location, rows, {}
+
+
+@contextlib.contextmanager
+def noting(unreadable: set[str]) -> Iterator[None]:
+    """Go on if a file cannot be read, and add its fault to `unreadable`."""
+    try:
+        yield
+    except SourceError as error:
+        unreadable.add(str(error))
 
 
 def line_for_rows(location: str, rows: Rows, options: Options) -> str:
@@ -120,19 +140,19 @@ def line_for_rows(location: str, rows: Rows, options: Options) -> str:
     return call("StreamDataset", location, options)
 
 
-def bad_cells(splits: Iterable[tuple[str, Rows, Options]]) -> tuple[list[str], int]:
-    """The faults of every cell of every column, and how many cells there are."""
-    found, count = list[str](), 0
-    for location, rows, options in splits:
-        for name, column in rows.columns.items():
-            if not len(column):
-                continue
-            count += len(column)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                data = sk.StreamDataset(location, {"cell": name}, **options, cache=False)
-            found += data.check().values()
-    return found, count
+def bad_cells(parts: Iterable[Part], unreadable: set[str]) -> Iterator[tuple[list[str], int]]:
+    """For each column, the faults of its cells and how many cells it has."""
+    for location, rows, options in parts:
+        with noting(unreadable), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            names = [name for name, column in rows.columns.items() if len(column)]
+            columns = (
+                sk.StreamDataset(location, {"cell": n}, **options, cache=False) for n in names
+            )
+            yield from [(list(data.check().values()), len(data)) for data in columns]
+            continue
+        if len(shards := [storage.location for storage in rows.storages]) > 1:
+            yield from bad_cells(_apart(shards, unreadable), unreadable)
 
 
 def _ways(rows: Rows) -> Iterator[tuple[str, Options]]:

@@ -187,3 +187,20 @@ def test_inspect_loads_arrays(tmp_path, capsys, shape, inside):
     np.savez(folder / "a.npz", x=np.zeros(shape, np.uint8), y=np.arange(6) % 2, names=["a", "b"])
     assert main(["inspect", str(folder / inside)]) == 0
     assert len(eval(capsys.readouterr().out.splitlines()[-1], {"sk": sk})) == 6
+
+
+@pytest.mark.parametrize("write", [write_folder, write_zip])
+@pytest.mark.parametrize("damage", ["footer", "page"])
+def test_a_damaged_shard_is_reported_and_the_rest_is_still_checked(tmp_path, capsys, write, damage):
+    sound, with_a_bad_cell = parquet(table_of(3)), parquet(table_of(1, files=[b"\x89PNG cut"]))
+    damaged = sound[:-20] if damage == "footer" else sound[:4] + b"\xff" * 40 + sound[44:]
+    shards = {"train-0": damaged, "train-1": with_a_bad_cell, "test-0": with_a_bad_cell}
+    path = str(write(tmp_path / "set", {f"data/{name}.parquet": shards[name] for name in shards}))
+    assert main(["check", path]) == 1
+    out, error = capsys.readouterr()
+    assert "train-1" in out and "test-0" in out and "2 of 4 cells are bad." in out
+    assert error.count("train-0.parquet cannot be read") == 1
+    if damage == "footer":  # inspect does not read every page
+        assert main(["inspect", path]) == 1
+        out, error = capsys.readouterr()
+        assert "test-0" in out and "sk." not in out and "train-0.parquet cannot be read" in error

@@ -95,7 +95,11 @@ def label_images(
     keys = files.names.take(members)
     if labelling.is_automatic:
         return members, _by_their_folders(files, members, Catalog.unlabelled(keys), classes)
-    return members, as_given(keys, given, classes)
+    catalog = as_given(keys, given, classes)
+    # A function or list that reads numbers off class folders would serve the training split too.
+    if classes is None and not any(map(str.isdecimal, keys[0].split("/")[:-1])):
+        _refuse_other_numbers_than_the_folders(files, members, catalog)
+    return members, catalog
 
 
 def _by_table(
@@ -115,9 +119,8 @@ def _by_table(
         raise LabelError(doubt)
     if doubt:
         warnings.warn(f"{doubt} The labels are now those of the class folders.", stacklevel=3)
-    if labelling.classes is None and catalog.classes and catalog.targets.ndim == 1:
-        folder = folder_around([files.names[picked.min()], files.names[picked.max()]])
-        _refuse_other_numbers_than_the_folders(files.under(folder), catalog)
+    if labelling.classes is None:
+        _refuse_other_numbers_than_the_folders(files, picked, catalog)
     return picked, catalog
 
 
@@ -138,10 +141,15 @@ def _refuse_a_file_for_each_label(files: FileSet) -> None:
             )
 
 
-def _refuse_other_numbers_than_the_folders(own: FileSet, catalog: Catalog) -> None:
-    """Raise if a table has integers for ``test/``, and ``train/10/`` is not class number 10."""
+def _refuse_other_numbers_than_the_folders(
+    files: FileSet, members: np.ndarray, catalog: Catalog
+) -> None:
+    """Raise if ``test/`` is given integers, and ``train/10/`` is not class number 10."""
+    if not (catalog.classes and catalog.targets.ndim == 1 and are_only_numbers(catalog.classes)):
+        return
+    own = files.under(folder_around([files.names[members.min()], files.names[members.max()]]))
     kinds = filter(None, (split_in(name) for name, _ in surroundings.way_up(own)))
-    if not are_only_numbers(catalog.classes) or next(kinds, "train") == "train":
+    if next(kinds, "train") == "train":
         return
     for split in (surroundings.training_paths(own), *surroundings.possible_splits(own)):
         training = [path for path in split if split_along(path) == "train"]
@@ -149,10 +157,12 @@ def _refuse_other_numbers_than_the_folders(own: FileSet, catalog: Catalog) -> No
         folders = sorted(name[:-1] for name in names if name.endswith("/"))
         number = {int(name): at for at, name in enumerate(folders) if name.isdecimal()}
         if list(number) != list(number.values()) and np.isin(catalog.targets, list(number)).all():
+            # Among names that are not all numbers, an integer would be taken for a position.
+            step = "Pass" if len(number) == len(folders) else "Give them as text, and pass"
             raise LabelError(
                 f"The labels of {own.location} are integers, but the class folders in "
                 f"{training[0]} are numbered from 0 in the order of their text: "
-                f"{examples(folders)}. Pass classes=train.classes, so that both agree. If the "
+                f"{examples(folders)}. {step} classes=train.classes, so that both agree. If the "
                 f"integers are not the folders' names, pass classes=range({len(folders)})."
             )
 

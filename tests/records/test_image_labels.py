@@ -288,14 +288,40 @@ def test_integers_in_a_table_agree_with_numbered_folders(tmp_path, write, split,
     assert int(train.classes[sk.ImageDataset(path, **options).targets[0]]) == 2
 
 
+@pytest.mark.parametrize("labels", [{"a.png": 2}, [2], lambda name: 2])
 @pytest.mark.parametrize("wrapper", ["", "images/", "{}/"])
 @pytest.mark.parametrize("train, test", [("train.zip", "test.zip"), ("train_images", "test")])
-def test_so_do_they_wherever_the_training_split_lies(tmp_path, train, test, wrapper):
+def test_so_do_they_wherever_the_training_split_lies(tmp_path, train, test, wrapper, labels):
     write = write_zip if train.endswith(".zip") else write_folder
     names = [f"{wrapper.format('train')}{name}/x.png" for name in ("0", "1", "2", "10", "other")]
     classes = sk.ImageDataset(write(tmp_path / train, images(names, (4, 4)))).classes
     path = write(tmp_path / test, images([f"{wrapper.format('test')}a.png"], (4, 4)))
-    with pytest.raises(sk.LabelError, match=r"classes=train\.classes.*classes=range\(5\)"):
-        sk.ImageDataset(path, labels={"a.png": 2})
-    assert sk.ImageDataset(path, labels={"a.png": 2}, classes=classes).targets[0] == 3
-    assert sk.ImageDataset(path, labels={"a.png": 2}, classes=range(5)).targets[0] == 2
+    with pytest.raises(sk.LabelError, match=r"as text.*=train\.classes.*classes=range\(5\)"):
+        sk.ImageDataset(path, labels=labels)
+    assert sk.ImageDataset(path, labels=["2"], classes=classes).targets[0] == 3
+    assert sk.ImageDataset(path, labels=labels, classes=range(5)).targets[0] == 2
+
+
+def test_a_function_may_read_the_numbers_off_the_folders_of_every_split(tmp_path):
+    write_folder(tmp_path, images([f"{s}/{n}/a.png" for s in ("train", "val") for n in (2, 10)]))
+    for split in "train", "val":
+        data = sk.ImageDataset(tmp_path / split, labels=lambda name: int(name.split("/")[0]))
+        assert data.targets.tolist() == [10, 2]
+
+
+@pytest.mark.parametrize("comment", ["# a, b", "#made by hand, in May", "# a, b\r# c, d", "# a b"])
+@pytest.mark.parametrize("separator", ", ")
+@pytest.mark.parametrize("header, ending", [("photo,kind", ".png"), ("id,kind", "")])
+def test_a_comment_above_the_header_is_passed_over(source, comment, separator, header, ending):
+    rows = f"{header}\na{ending},x\nb{ending},y\nc{ending},x".replace(",", separator)
+    data = sk.ImageDataset(source(f"{comment}\n{rows}"), labels="t.txt", target="kind")
+    assert named(data) == ["x", "y", "x"]
+
+
+@pytest.mark.parametrize("header", ["file,label", "by hand, in May\nfile,label"])
+@pytest.mark.parametrize("ids", [NAMES, "abc"])
+@pytest.mark.parametrize("labels", ["xyz", "102", ["image", "text", "image"]])
+def test_the_comment_that_numpy_writes_is_the_header(source, tmp_path, header, ids, labels):
+    rows = list(zip(ids, labels, strict=True))
+    np.savetxt(table := tmp_path / "t.csv", rows, fmt="%s", delimiter=",", header=header)
+    assert named(sk.ImageDataset(source(), labels=table, target="label")) == list(labels)

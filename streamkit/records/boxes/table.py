@@ -20,7 +20,7 @@ _POLYGON, _RUNS, _PACKED_RUNS = range(3)
 _FURTHEST = 1e6
 
 # Raise this whenever the same files would give other arrays.
-VERSION = 5
+VERSION = 6
 _EXTRAS = {"iscrowd": "B", "area": "f", "difficult": "B"}
 # A box that ends before this, a centre plus a whole side, may be in fractions of the image.
 _LARGEST_FRACTION = 1.5

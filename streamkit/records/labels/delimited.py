@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 
 from streamkit.errors import LabelError
-from streamkit.records.labels.table import Table
+from streamkit.records.labels.table import GAPS, Table
 from streamkit.util.concurrency import interrupts
 from streamkit.util.names import Names, encode
 
@@ -24,7 +24,9 @@ _SAMPLE, _SAMPLED_TEXT = 200, 1 << 20
 # Cells are Python objects only this many at a time, and text is copied this many letters at a time.
 _CELLS_AT_ONCE, _TEXT_AT_ONCE = 20_000, 1 << 18
 _LIMIT_LOCK = threading.Lock()
-_COMMENTS = re.compile(r"\s*(#(?!\S*\.\w{2,4}\b).*\s+)+")
+_COMMENTS = re.compile(r"\s*(#(?!\S*\.\w{2,4}\b)[^\r\n]*[\r\n]\s*)+")
+_NUMBER_OR_FILE = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?|.+\.[A-Za-z]\w{1,3}")
+_USUAL_NAMES = {"id", "file", "filename", "file_name", "path", "image", "label", "class"}
 _PATH_THEN_CELLS = re.compile(r"(.+?\.[A-Za-z]\w{1,4})(?:\s+(.*))?")
 
 
@@ -47,9 +49,27 @@ def _without_comments(text: str) -> str:
     comments, rest = found[0].strip().splitlines(), text[found.end() :]
     separator, width, _ = _layout(rest[:_SAMPLED_TEXT])
     fitting = [len(row) == width for line in comments for _, row in _rows(line, separator)]
-    if fitting[-1] and (separator != " " or all(fitting)):
-        return text if all(fitting) else "\n" * (len(comments) - 1) + f"{comments[-1]}\n{rest}"
-    return "\n" * len(comments) + rest
+    may_be_the_header = all(fitting) if separator == " " else fitting[-1]
+    if not may_be_the_header or _starts_with_a_header(rest[:_SAMPLED_TEXT], separator):
+        return "\n" * len(comments) + rest
+    if all(fitting) and not comments[0].startswith("# "):  # they may be rows, with ids such as #1
+        return text
+    return "\n" * (len(comments) - 1) + f"{comments[-1]}\n{rest}"
+
+
+def _starts_with_a_header(text: str, separator: str) -> bool:
+    """Whether no cell of the first row is like data, and one is unlike all the cells below it."""
+    rows = [row for _, row in itertools.islice(_rows(text, separator), _SAMPLE)]
+    has_a_name = False
+    for first, *below in itertools.zip_longest(*rows, fillvalue=""):
+        if first and (first in below or _NUMBER_OR_FILE.fullmatch(first)):
+            return False
+        words = [
+            cell for cell in (first, *below) if not (cell in GAPS or re.search(r"[\d.]", cell))
+        ]
+        stands_out = words == [first] and any(below)
+        has_a_name = has_a_name or stands_out or first.lower() in _USUAL_NAMES
+    return has_a_name
 
 
 def _separator_among_plain_quotes(text: str) -> str:

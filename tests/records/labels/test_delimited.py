@@ -54,3 +54,8 @@ def test_a_long_table_of_quoted_cells(monkeypatch):
     columns = [[f"{name}, {n}" for n in range(10)] for name in "ab"]
     csv.writer(file := io.StringIO()).writerows([["id", "b"], *zip(*columns, strict=True)])
     assert read(file.getvalue()) == (["id", "b"], columns)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_comment_ends_with_its_line(end):
+    assert read(end.join(["# a, b", "id,y", "1,x", ""])) == (["id", "y"], [["1"], ["x"]])

@@ -104,7 +104,8 @@ def _from_headers(records: Records, field: str, rows: np.ndarray, on_fault: OnFa
         return {"lengths": _measure(measure, stored, among[firsts])}
 
     address = f"lengths {decoder.name} {field} {stored.source.location} {digest(wanted.tobytes())}"
-    measured = saved.arrays_or_build(address, stored.identity, build)["lengths"]
+    edits = stored.edits(among[firsts]) if stored.may_be_edited else None
+    measured = saved.arrays_or_build(address, digest(stored.identity, edits), build)["lengths"]
     lengths = measured[np.searchsorted(wanted, stored.members[rows])]
     for position in np.flatnonzero(np.isnan(lengths)).tolist():
         try:  # again, for the error

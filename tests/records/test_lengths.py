@@ -26,6 +26,15 @@ def test_sorting_clips_decodes_none(tmp_path, monkeypatch):
     assert again.subset(range(200)).lengths().tolist() == seconds[:200]
 
 
+def test_lengths_follow_an_edited_file(tmp_path):
+    for name in "ab":
+        np.save(tmp_path / name, np.zeros(3))
+    data = sk.StreamDataset(tmp_path, {"x": "{key}.npy"})
+    assert data.lengths().tolist() == [3, 3]
+    np.save(tmp_path / "b", np.zeros(5))
+    assert data.lengths().tolist() == [3, 5]
+
+
 def test_every_way_to_a_length(tmp_path):
     members = {"t.csv": b"id,Words\n3,30\n2,20\n"}
     for n in (2, 3):

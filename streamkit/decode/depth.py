@@ -48,7 +48,7 @@ def before_display(values: np.ndarray, layout: str) -> np.ndarray:
     if not (grey := _NARROW_GREY.match(layout)):
         return values
     values = ~values if grey["inverted"] else values
-    return values >> 8 - int(grey["bits"]) if grey["bits"] else values
+    return values >> (8 - int(grey["bits"])) if grey["bits"] else values
 
 
 def in_unit_range(values: np.ndarray) -> np.ndarray:

@@ -1,21 +1,23 @@
 """Which images are samples, and the label of each: by folder, function, values or table."""
 
 import contextlib
-import dataclasses
 import os
 import posixpath
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from streamkit.decode import dicom
 from streamkit.decode.image import EXTENSIONS
+from streamkit.downloads.hub.layout import is_table
 from streamkit.errors import LabelError, SourceError, StreamkitError
 from streamkit.records import layout
 from streamkit.records.boxes.places import stem_of
-from streamkit.records.labels import joining
+from streamkit.records.columns.opening import Files, refuse_a_split_column
+from streamkit.records.labels import joining, reading
 from streamkit.records.labels.catalog import (
     Catalog,
     Classes,
@@ -256,7 +258,7 @@ def _by_their_folders(
             f"{catalog.keys.take(strays)[0]!r} is in no class folder of {files.location}. "
             "Leave it out, or pass labels=."
         )
-    return dataclasses.replace(catalog, targets=label_of[members], classes=by_folder.classes)
+    return replace(catalog, targets=label_of[members], classes=by_folder.classes)
 
 
 def _is_a_series_of_values(value: object) -> bool:
@@ -297,3 +299,52 @@ def _numbers(records: Records[Any], name: str) -> np.ndarray:
             "DataFrame, as pandas.get_dummies does, and pass that as labels=."
         )
     return numbers.astype(np.float32)
+
+
+def as_the_metadata_says(found: Files, labelling: Labelling) -> Labelling:
+    """A metadata table as the Hub has them gives the labels, or else the class folders do."""
+    if not labelling.is_automatic:
+        return labelling
+    files = found.files
+    tables = found.tables or list(filter(is_table, files.names))
+    if found.repository is None:  # anybody may call a file metadata.csv
+        tables = [name for name in tables if _labels_files(name, files, labelling)]
+    if len(tables) > 1:
+        labels = _labels_by_folder(tables, found, labelling)
+        return replace(labelling, given=labels, key=None, target=None)
+    if not tables:
+        return replace(labelling, classes=labelling.classes or found.classes or None)
+    (table,) = tables
+    target, header = labelling.target, joining.header_of(table, files, labelling.encoding)
+    if found.is_whole and found.fetched_for and found.repository:
+        refuse_a_split_column(header, found.repository)
+    if target is None and "label" in header:
+        target = "label"
+    return replace(
+        labelling, given=table, target=target, drop=labelling.drop or table in found.shared
+    )
+
+
+def _labels_by_folder(tables: Sequence[str], found: Files, labelling: Labelling) -> dict[str, str]:
+    """The label of each file, where each folder has a metadata table for its own files."""
+    files, labels = found.files, dict[str, str]()
+    target = "label" if labelling.target is None else labelling.target
+    for table in tables:
+        read, _ = reading.load(table, files, labelling.encoding)
+        columns = dict(zip(read.header, read.columns, strict=True))
+        path = os.path.relpath(table, files.location) if os.path.isabs(table) else table
+        folder = posixpath.dirname(path.replace(os.sep, "/"))
+        paths = [posixpath.join(folder, name) for name in columns.get("file_name", ())]
+        is_plain = isinstance(target, str) and target in columns and not read.typed
+        if not (paths and is_plain) or table in found.shared or labels.keys() & paths:
+            where = found.repository or files.location
+            raise LabelError(f"{where} has the tables {examples(tables)}. Pass labels= one.")
+        labels.update(zip(paths, columns[str(target)], strict=True))
+    return labels
+
+
+def _labels_files(table: str, files: FileSet, labelling: Labelling) -> bool:
+    with contextlib.suppress(LabelError):
+        header = joining.header_of(table, files, labelling.encoding)
+        return "file_name" in header and ("label" in header or labelling.target is not None)
+    return False

@@ -1,5 +1,6 @@
 """Which columns of a source of rows are its images, its keys and its labels."""
 
+import os
 from collections.abc import Iterable
 from functools import partial
 
@@ -20,6 +21,8 @@ from streamkit.records.labels.targets import (
     kind_and_column,
     text_of,
 )
+from streamkit.sources import locate
+from streamkit.sources.fileset import FileSet
 from streamkit.util.file_names import for_training, split_in
 from streamkit.util.names import Names
 from streamkit.util.text import examples
@@ -192,3 +195,9 @@ def _repeats(name: str, column: Column) -> bool:
     if column.kind is not Kind.SCALAR:
         return False
     return not guessing.cannot_be_classes(name, text_of(column.values()))
+
+
+def files_near(rows: Rows) -> FileSet:
+    """Where a table that is given by its name is looked for."""
+    folder = os.path.dirname(rows.storages[0].address) if rows.storages else ""
+    return locate.some_files_of(folder if os.path.isdir(folder) else ".", [])

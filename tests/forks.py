@@ -2,6 +2,8 @@
 
 import contextlib
 import faulthandler
+import functools
+import gc
 import multiprocessing
 import os
 import signal
@@ -11,6 +13,7 @@ import traceback
 
 import psutil
 
+from streamkit.memory import release
 from tests.waiting import until
 
 
@@ -44,6 +47,24 @@ def in_a_child(work, seconds=120):
         child.join()
     assert fault is None, fault
     return result
+
+
+def undisturbed(test):
+    """Run a test that reads the process's counters where nothing of earlier tests can move them.
+
+    A forked child has none of their threads and processes, and never collects their garbage.
+    """
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        def settle_and_test():
+            gc.freeze()
+            release.give_back(release.in_use())  # or growth would only fill the freed heap
+            test(**fixtures)
+
+        in_a_child(settle_and_test)
+
+    return run
 
 
 def leftovers():

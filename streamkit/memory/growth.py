@@ -44,8 +44,8 @@ class FoldWatch:
     def _judge(self, place: str, folds_left: int) -> str:
         in_use = _rises([getattr(reading.used, place) for reading in self._readings])
         in_variables = _rises([getattr(reading.scan.total, place) for reading in self._readings])
-        # The allocator can hide a rise that the variables show, and can feign one that they do not.
-        if not (rises := in_use if len(in_use) >= len(in_variables) else in_variables):
+        # The allocator, or memory freed elsewhere, can hide some or all of the variables' rise.
+        if not (rises := max(in_use, in_variables, key=lambda run: (len(run), sum(run)))):
             return ""
         rise, room = sum(rises) // len(rises), room_in(place)
         cause = self._cause(place, len(rises), sum(rises))

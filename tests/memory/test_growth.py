@@ -7,6 +7,7 @@ import pytest
 import streamkit as sk
 from streamkit.memory.budget import gpu, registry, system
 from tests.data import Made
+from tests.forks import undisturbed
 
 MB = 1 << 20
 
@@ -23,6 +24,7 @@ def block(megabytes):
     return np.ones(megabytes * MB, np.uint8)
 
 
+@undisturbed
 def test_one_warning_says_how_much_which_variable_and_whether_the_rest_fit(space):
     space.update(history={"val": [], "train": []}, steady=block(200))
     (warning,) = warnings_of(lambda _: space["history"]["val"].append(block(60)))
@@ -32,12 +34,30 @@ def test_one_warning_says_how_much_which_variable_and_whether_the_rest_fit(space
     assert [row.fold for row in registry.folds] == list(range(5))
 
 
+@undisturbed
+def test_memory_that_is_freed_meanwhile_does_not_hide_part_of_a_variables_rise(space, monkeypatch):
+    ram = system.ram()
+    monkeypatch.setattr(system, "ram", lambda: ram._replace(available=100 * MB))
+    kept = []
+    space.update(kept=kept, __freed=[block(35) for _ in range(5)])  # no scan sees the second
+
+    def each_fold(_):
+        kept.append(block(60))
+        space["__freed"].pop()
+
+    (warning,) = warnings_of(each_fold)
+    assert warning.startswith("RAM grows by 60.0 MiB a fold, mostly in kept")
+    assert "the remaining 3 folds will not fit in the 100 MiB" in warning
+
+
+@undisturbed
 def test_new_keys_are_laid_at_their_dicts_door(space):
     results = space["results"] = {}
     (warning,) = warnings_of(lambda fold: results.update({fold: block(40)}))
     assert "mostly in results:" in warning
 
 
+@undisturbed
 def test_a_local_of_the_function_that_runs_the_folds_is_named():
     kept = []
     with pytest.warns(UserWarning, match=r"mostly in kept in test_a_local\w+\(\)"):
@@ -45,12 +65,14 @@ def test_a_local_of_the_function_that_runs_the_folds_is_named():
             kept.append(block(40))
 
 
+@undisturbed
 def test_growth_in_no_variable_is_told_too(space):
     space["__hidden"] = []
     (warning,) = warnings_of(lambda _: space["__hidden"].append(block(40)))
     assert "which no variable accounts for" in warning
 
 
+@undisturbed
 def test_it_warns_after_one_rise_if_the_rest_will_not_fit(space, monkeypatch):
     ram = system.ram()
     monkeypatch.setattr(system, "ram", lambda: ram._replace(available=150 * MB))
@@ -59,6 +81,7 @@ def test_it_warns_after_one_rise_if_the_rest_will_not_fit(space, monkeypatch):
     assert "the remaining 3 folds will not fit in the 150 MiB" in warning
 
 
+@undisturbed
 def test_gpu_memory_is_watched(space, monkeypatch):
     used = [0]
     monkeypatch.setattr(gpu, "gpus", lambda: (gpu.Gpu("T4", used[0], used[0], 1000 * MB),))
@@ -67,6 +90,7 @@ def test_gpu_memory_is_watched(space, monkeypatch):
 
 
 @pytest.mark.parametrize("sizes", [[50] * 5, [0, 80, 80, 80, 80], [0, 60, 0, 60, 0]])
+@undisturbed
 def test_it_is_silent_when_nothing_keeps_growing(space, sizes):
     assert warnings_of(lambda fold: space.update(latest=block(sizes[fold]))) == []
 

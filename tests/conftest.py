@@ -1,15 +1,20 @@
+import gc
 import math
 import os
+import random
 import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from streamkit import settings
 from streamkit.memory.budget import registry
 from streamkit.memory.budget.ledger import ledger
 from streamkit.memory.cache import cache
+from streamkit.records import neighbours
 from tests.data import class_images, write_zip
 from tests.hub import mock_hub
 
@@ -33,6 +38,27 @@ def home(tmp_path_factory, monkeypatch, request):
         holder.release()
     ledger().read_settings(lambda: 0)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_past():
+    """Have every test draw the same numbers, and meet nothing that earlier ones have recorded."""
+    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seed(0)
+    for dataset in registry.datasets:
+        registry.datasets.discard(dataset)
+    for record in (registry.events, registry.deliveries, registry.folds, registry.advice):
+        record.clear()
+    neighbours._latest.clear()
+    ledger().set_ceiling(None)  # a guard's or a made-up machine's would last until the next look
+
+
+@pytest.fixture
+def no_collector():
+    """For what streamkit decides by the clock: a collection can pause this process for a second."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

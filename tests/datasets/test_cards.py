@@ -1,6 +1,7 @@
 import time
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torchvision import transforms as T
@@ -40,6 +41,7 @@ def test_show_overlays_masks():
     )
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_bars_appear_after_a_second_and_can_be_turned_off(capsys):
     sk.configure(progress=True)
     shown = progress.bar("Shown", 2)

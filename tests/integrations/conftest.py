@@ -6,12 +6,12 @@ import torch
 
 @pytest.fixture
 def log(monkeypatch):
-    """A list that gains "!" at each call of torch.cuda.empty_cache. Models add their batches."""
+    """A list that gains "!" whenever streamkit empties CUDA's cache. Models add their batches."""
     events = []
 
     def record():
-        # Lightning makes calls of its own around loading a checkpoint.
-        if "lightning" not in sys._getframe(1).f_globals["__name__"].partition(".")[0]:
+        # Lightning makes calls of its own around checkpoints, and Accelerate where it sees a GPU.
+        if sys._getframe(1).f_globals["__name__"].startswith("streamkit."):
             events.append("!")
 
     monkeypatch.setattr(torch.cuda, "empty_cache", record)

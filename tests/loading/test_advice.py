@@ -11,6 +11,8 @@ from streamkit.loading.advice import PassTimes, advise
 from tests.data import Made, class_images, write_zip
 from tests.hosting import hosting
 
+pytestmark = pytest.mark.usefixtures("no_collector")
+
 
 def denoise(image):
     time.sleep(0.03)

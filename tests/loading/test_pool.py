@@ -30,6 +30,7 @@ def everything(loader):
     return torch.cat([images for images, _ in loader])
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_processes_give_what_one_thread_does_and_serve_the_next_pass(long, workers):
     loader, here = (sk.Loader(long, 64, True, seed=0, num_workers=count) for count in (2, 0))
     expected = everything(here), everything(here)

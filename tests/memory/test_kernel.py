@@ -23,6 +23,7 @@ def notebook(kernel_python):
                 before = resident()
                 report = sk.release(**options)
                 print(ref() is None, before - resident() > 190e6, report.ram > 190e6)
+            sk.release();  # the first one loads modules and the GPU's driver, which take memory
         """)
         yield running
 

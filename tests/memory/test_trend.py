@@ -8,6 +8,7 @@ import streamkit as sk
 from streamkit.memory import trend
 from streamkit.memory.budget import gpu, registry, system
 from tests.data import Made
+from tests.forks import undisturbed
 
 MB = 1 << 20
 
@@ -22,7 +23,6 @@ def watching(space, monkeypatch):
     clock = types.SimpleNamespace(now=0.0, thread_time=lambda: 0.0)
     clock.monotonic = lambda: clock.now
     monkeypatch.setattr(trend, "time", clock)
-    sk.release()  # or a leak would only fill what other tests have left in the heap
     watch = trend.Trend()
 
     def run(step, seconds):
@@ -38,6 +38,7 @@ def watching(space, monkeypatch):
     return run
 
 
+@undisturbed
 def test_a_steady_rise_in_a_local_is_named_until_it_is_emptied(watching):
     history = {"loss": [], "val": []}
     verdict = watching(lambda _: history["val"].append(block(10)), 14)[-1]
@@ -49,6 +50,7 @@ def test_a_steady_rise_in_a_local_is_named_until_it_is_emptied(watching):
     assert watching(lambda _: None, 1) == [""]
 
 
+@undisturbed
 def test_a_rise_once_an_epoch_is_named_beside_memory_that_comes_and_goes(watching, space):
     space.update(outputs=[], kept=[])
 
@@ -61,6 +63,7 @@ def test_a_rise_once_an_epoch_is_named_beside_memory_that_comes_and_goes(watchin
     assert ", in kept." in watching(step, 30)[-1]
 
 
+@undisturbed
 def test_a_verdict_goes_when_the_rise_stops_or_the_cell_ends(watching, space):
     kept = space["kept"] = []
     assert watching(lambda _: kept.append(block(10)), 14)[-1]
@@ -71,6 +74,7 @@ def test_a_verdict_goes_when_the_rise_stops_or_the_cell_ends(watching, space):
     assert not watching.trend.verdict and not registry.folds.pop().verdict
 
 
+@undisturbed
 def test_a_rise_in_no_variable_or_on_the_gpu_is_told(watching, space, monkeypatch):
     hidden, used = [], [0]
     space["__hidden"] = hidden.append
@@ -83,10 +87,11 @@ def test_a_rise_in_no_variable_or_on_the_gpu_is_told(watching, space, monkeypatc
 
     verdict = watching(step, 20)[-1]
     rate = re.match(r"RAM grows by (\d+) MiB a minute, which no variable accounts for", verdict)[1]
-    assert int(rate) == pytest.approx(720, rel=0.3)  # the test process's own heap moves too
+    assert int(rate) == pytest.approx(720, rel=0.3)
     assert verdict.endswith("will last about 81 seconds.")
 
 
+@undisturbed
 def test_nothing_is_scanned_while_a_cache_fills_or_a_file_is_mapped(
     watching, tmp_path, monkeypatch
 ):
@@ -103,6 +108,7 @@ def test_nothing_is_scanned_while_a_cache_fills_or_a_file_is_mapped(
     assert sk.usage().cache > 100 * MB
 
 
+@undisturbed
 def test_single_steps_up_are_no_leak(watching, space):
     def step(second):
         if second % 5 == 0:
@@ -111,6 +117,7 @@ def test_single_steps_up_are_no_leak(watching, space):
     assert not any(watching(step, 25))
 
 
+@undisturbed
 def test_memory_that_has_come_and_gone_is_no_leak_when_it_comes_again(watching, space):
     outputs = space["outputs"] = []
 

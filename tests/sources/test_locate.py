@@ -15,6 +15,7 @@ import pytest
 
 import streamkit as sk
 from streamkit.sources.locate import open_files
+from tests.forks import undisturbed
 from tests.sources.archives import KINDS, contents, noise, overwrite, write
 
 FILES = {
@@ -85,6 +86,7 @@ def test_members_of_several_megabytes(tmp_path, kind):
 
 @linux
 @pytest.mark.parametrize("kind", ["folder", "stored", "tar"])
+@undisturbed
 def test_open_reads_only_what_is_asked_for(tmp_path, kind):
     big = random.Random(0).randbytes(4_000_000)
     source = sk.open(write(tmp_path / "data", kind, {"big": big, "next": b"x"}))

@@ -112,6 +112,7 @@ def test_no_interpreter_is_started_unasked_where_python_spawns(small_zip, monkey
         assert len(list(sk.Loader(data, 10))) == 3
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_workers_are_advised_when_the_users_code_is_the_limit(small_zip):
     slowly = Spy(lambda batch: time.sleep(0.1) or batch)
     for workers, is_advised in (("auto", True), (2, False)):

@@ -47,6 +47,7 @@ def no_ram():
     sk.configure(memory=0)
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_only_what_is_dear_to_make_is_spilled():
     dear = sk.CachedDataset(Slow())
     assert (epoch(dear), epoch(dear)) == (10, 0)

@@ -11,6 +11,7 @@ import torch
 import streamkit as sk
 from streamkit.records.columns import arrays, hdf5
 from tests.data import encoded, npy, picture, write_zip
+from tests.forks import undisturbed
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (40, 30, 28, 3), np.uint8)
 LABELS = np.arange(40) % 4
@@ -70,6 +71,7 @@ def test_each_way_gives_the_images_also_across_a_fork(tmp_path, monkeypatch, way
 
 
 @pytest.mark.parametrize("way", ["fortran", "compressed npz", "awkward chunks"])
+@undisturbed
 def test_what_cannot_be_read_in_place_is_gone_through_once(tmp_path, way):
     source, options = WAYS[way](tmp_path)
     for most in (3.5, 1.2):

@@ -1,7 +1,9 @@
 import gc
+import itertools
 import re
 import threading
 import time
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +17,7 @@ from streamkit.memory.budget import gpu
 from streamkit.ui.widgets.panel import Panel
 from streamkit.ui.widgets.turns import turns
 from tests.data import cache_of, class_images, write_zip
+from tests.forks import undisturbed
 from tests.kernels import kernel
 
 
@@ -93,6 +96,7 @@ def test_gpus_and_hostile_names_are_shown_as_text(panel, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("label", ["Release all", "Release cache", "Release", "Free GPU"])
+@undisturbed
 def test_buttons_say_what_they_freed(panel, label):
     data = blocks()
     sk.release(cache=False)  # so that the heap has nothing more to give back
@@ -112,7 +116,10 @@ def test_the_budget_control(panel):
     )
 
 
-def test_a_variable_goes_only_by_its_own_rows_answer(panel, space):
+@undisturbed
+def test_a_variable_goes_only_by_its_own_rows_answer(panel, space, monkeypatch):
+    clock = types.SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("streamkit.ui.widgets.panel.time", clock)
     space.update({"a": np.ones(60 << 20, np.uint8), "b": {"<i>": np.ones(40 << 20, np.uint8)}})
     panel.refresh()
     assert "60.0 MiB RAM" not in page(panel)
@@ -123,7 +130,7 @@ def test_a_variable_goes_only_by_its_own_rows_answer(panel, space):
     delete_a.disabled = False  # as on a page that still shows an earlier list
     ask_a.click(), delete_a.click()
     assert "a" in space
-    time.sleep(0.4)
+    clock.monotonic = itertools.count(1).__next__  # from here on, there is time to read
     ask_a.click(), ask_a.click(), ask_b.click(), ask_b.click()
     assert delete_a.disabled and not delete_b.disabled
     assert "a" in space and space["b"] and "<i>" not in page(panel).replace("<i style", "")

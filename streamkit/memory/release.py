@@ -99,7 +99,8 @@ def _drop_prefetch() -> None:
 
 
 def in_use() -> Size:
-    return Size(process_bytes(), gpu.reserved())
+    on_gpu = gpu.reserved()  # first, for asking may load a library into RAM
+    return Size(process_bytes(), on_gpu)
 
 
 def give_back(before: Size) -> Size:

@@ -128,9 +128,12 @@ class CachedStage:
         count = min(_MOST_CHECKED, math.ceil(len(cached) / _ONE_IN))
         self._checks += 1
         picked = np.random.default_rng([os.getpid(), self._checks]).choice(cached, count).tolist()
-        deadline = time.monotonic() + _SECONDS_FOR_CHECKS
         with sample_loader.watch.on_trial() if picked else contextlib.nullcontext():
-            return any(time.monotonic() < deadline and self._is_outdated(row) for row in picked)
+            deadline = time.monotonic() + _SECONDS_FOR_CHECKS
+            for row in picked:
+                if (is_outdated := self._is_outdated(row)) or time.monotonic() > deadline:
+                    return is_outdated
+        return False
 
     def _is_outdated(self, row: int) -> bool:
         assert self.cache is not None

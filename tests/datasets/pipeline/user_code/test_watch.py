@@ -192,9 +192,19 @@ def test_what_the_samples_do_not_depend_on_outdates_nothing(monkeypatch):
     assert data.stats.misses == 16
 
 
-def test_files_that_were_all_rewritten_are_noticed(tmp_path):
+class SlowToLookAt:
+    """As a large table is."""
+
+    def __reduce__(self):
+        time.sleep(0.06)
+        return SlowToLookAt, ()
+
+
+@pytest.mark.parametrize("table", [None, SlowToLookAt()], ids=["small", "large"])
+def test_files_that_were_all_rewritten_are_noticed(tmp_path, table):
     (path := tmp_path / "number").write_text("1")
-    loader = sk.Loader(sk.CachedDataset(Made(8, lambda index: int(path.read_text()))), 8)
+    plain = Own(lambda _, index: int(path.read_text()), 8, table=table)
+    loader = sk.Loader(sk.CachedDataset(plain), 8)
     list(loader)
     path.write_text("2")
     assert next(iter(loader)).tolist() == [2] * 8

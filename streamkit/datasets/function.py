@@ -185,9 +185,10 @@ class CachedFunction(Generic[P, R]):
         """Of what the texts name, alone or within a folder among them, and of what that holds."""
         states = {text: _state_of(text) for text in texts}
         limits = {text: _MOST_LISTED for text, state in states.items() if state.is_folder}
-        for text in filter(None, texts):
+        for text in [one for one in texts if one.strip("./")]:
             for folder in [one for one in limits if one != text]:
-                if (state := _state_of(path := os.path.join(folder, text))).marks:
+                start = os.path.join(folder, "")
+                if (state := _state_of(path := start + text.removeprefix(start))).marks:
                     states[path], limits[folder] = state, _MOST_LISTED_AROUND_A_NAME
                 if state.is_folder:
                     limits.setdefault(path, _MOST_LISTED)

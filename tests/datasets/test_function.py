@@ -104,6 +104,15 @@ def test_what_is_named_in_a_large_folder_counts_without_listing_that(tmp_path, p
     assert listed <= {"case"}
 
 
+@pytest.mark.parametrize("other", ["{}/masks", "{}/masks/0", ".", "/"])
+def test_a_path_outside_a_folder_is_not_a_name_in_it(tmp_path, other):
+    write_folder(tmp_path, {f"{kind}/{n}": b"1" for kind in ("scan", "masks") for n in range(30)})
+    read = sk.cached(lambda folder, _: (folder / "7").read_bytes())
+    assert read(tmp_path / "scan", other.format(tmp_path)) == b"1"
+    write_folder(tmp_path, {"scan/7": b"22"})
+    assert read(tmp_path / "scan", other.format(tmp_path)) == b"22"
+
+
 def test_a_path_into_an_archive_counts_with_the_archive(tmp_path):
     size = sk.cached(lambda path: len(path.parent.read_bytes()))
     for data in (b"1", b"22"):

@@ -100,10 +100,12 @@ def is_lookup(dataset: Any) -> bool:
     if type(dataset) is Subset:
         return is_lookup(dataset.dataset)
     method = getattr(type(dataset), "__getitem__", None)
-    if getattr(method, "__globals__", {}).get("__name__") in _OVER_ARRAYS:
-        has_no_transform = dataset.transform is None and dataset.target_transform is None
-        return has_no_transform and {type(dataset.data), type(dataset.targets)} <= _LOOKUPS
-    return type(dataset) in _LOOKUPS
+    module = getattr(method, "__globals__", {}).get("__name__")
+    if module not in _OVER_ARRAYS or hasattr(dataset, "__getitems__"):
+        return type(dataset) in _LOOKUPS
+    own = vars(dataset)  # a subclass may lack these attributes, or compute them
+    has_no_transform = own.get("transform", True) is own.get("target_transform", True) is None
+    return has_no_transform and {type(own.get("data")), type(own.get("targets"))} <= _LOOKUPS
 
 
 def require_map_style(dataset: object, user: str) -> None:

@@ -150,6 +150,20 @@ def test_cifar_with_another_getitem_draws_anew(cifar, monkeypatch):
     assert (first != second).all()
 
 
+def test_cifar_with_getitems_follows_the_seed(cifar, monkeypatch):
+    monkeypatch.setattr(Unchecked, "__getitems__", lambda _, at: [*map(noisy, at)], raising=False)
+    first, second = (list(sk.Loader(cifar, 20, seed=1)) for _ in range(2))
+    torch.testing.assert_close(first, second)
+
+
+def test_cifar_whose_labels_are_a_property_draws_anew(cifar, monkeypatch):
+    del cifar.targets
+    monkeypatch.setattr(Unchecked, "targets", property(lambda _: torch.rand(20)), raising=False)
+    loader = sk.Loader(sk.CachedDataset(cifar, T.ToTensor()), 20)
+    ((_, first),), ((_, second),) = loader, loader
+    assert (first != second).all()
+
+
 class Pairs:
     """Its ``labels`` are not those of its samples, so they are no targets."""
 

@@ -50,16 +50,17 @@ def _without_comments(text: str) -> str:
     separator, width, _ = _layout(rest[:_SAMPLED_TEXT])
     fitting = [len(row) == width for line in comments for _, row in _rows(line, separator)]
     may_be_the_header = all(fitting) if separator == " " else fitting[-1]
-    if not may_be_the_header or _starts_with_a_header(rest[:_SAMPLED_TEXT], separator):
+    if not may_be_the_header or _starts_with_a_header(rest, separator, comments[-1]):
         return "\n" * len(comments) + rest
     if all(fitting) and not comments[0].startswith("# "):  # they may be rows, with ids such as #1
         return text
     return "\n" * (len(comments) - 1) + f"{comments[-1]}\n{rest}"
 
 
-def _starts_with_a_header(text: str, separator: str) -> bool:
+def _starts_with_a_header(text: str, separator: str, comment: str) -> bool:
     """Whether no cell of the first row is like data, and one is unlike all the cells below it."""
-    rows = [row for _, row in itertools.islice(_rows(text, separator), _SAMPLE)]
+    rows = [row for _, row in itertools.islice(_rows(text[:_SAMPLED_TEXT], separator), _SAMPLE)]
+    comment_has_names = set(comment.lstrip("# ").lower().split(separator)) <= _USUAL_NAMES
     has_a_name = False
     for first, *below in itertools.zip_longest(*rows, fillvalue=""):
         if first and (first in below or _NUMBER_OR_FILE.fullmatch(first)):
@@ -67,7 +68,7 @@ def _starts_with_a_header(text: str, separator: str) -> bool:
         words = [
             cell for cell in (first, *below) if not (cell in GAPS or re.search(r"[\d.]", cell))
         ]
-        stands_out = words == [first] and any(below)
+        stands_out = words == [first] and any(below) and not comment_has_names
         has_a_name = has_a_name or stands_out or first.lower() in _USUAL_NAMES
     return has_a_name
 

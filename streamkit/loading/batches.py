@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from streamkit.datasets.base import look_for_changes, pipeline_of
 from streamkit.datasets.pipeline import routes
 from streamkit.datasets.pipeline.batching import (
     BatchRun,
@@ -88,6 +89,14 @@ class PipelineMaker(Maker):
         if not isinstance(other, PipelineMaker) or other.collate_fn != self.collate_fn:
             return False
         return self.pipeline.gives_the_same_as(other.pipeline)
+
+    def after_edits(self) -> Maker:
+        look_for_changes(self.dataset)
+        pipeline = pipeline_of(self.dataset)
+        assert pipeline is not None
+        if pipeline.stage is self.pipeline.stage:
+            return self
+        return PipelineMaker(self.dataset, pipeline, self.collate_fn, self._never_empty)
 
     def ready_to_fork(self) -> None:
         pipeline = self.pipeline

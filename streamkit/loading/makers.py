@@ -76,6 +76,10 @@ class Maker(ABC):
         """Whether a worker that was given `other` can stand in for one with this."""
         return other.dataset is self.dataset and other.collate_fn == self.collate_fn
 
+    def after_edits(self) -> "Maker":
+        """The maker for its dataset as that is now, since ``worker_init_fn`` may change it."""
+        return self
+
     def ready_to_fork(self) -> None:
         """Find the process's generators once, which each worker would take long over."""
         self.randomness.of_process()

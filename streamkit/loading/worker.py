@@ -262,7 +262,7 @@ def _settle_in(inherited: _Inherited | None, pickles: list[bytes]) -> Maker:
     assert isinstance(identity, WorkerIdentity) and not isinstance(maker, bytes | WorkerIdentity)
     identity.take_on(maker.dataset)
     pickles.clear()
-    return maker
+    return maker if identity.init is None else maker.after_edits()
 
 
 def _collect_warnings() -> list[_Warning]:

@@ -24,6 +24,7 @@ _NOT_LABELS = LabelError, TypeError, ValueError
 _LOOKUPS = {list, tuple, range, dict, np.ndarray, torch.Tensor, TensorDataset}
 # The classes of these modules only index their arrays. Watching them for draws would take as long.
 _OVER_ARRAYS = "torchvision.datasets.cifar", "torchvision.datasets.mnist"
+_TRANSFORMS = "transform", "target_transform"
 
 
 class MapDataset(Protocol):
@@ -104,7 +105,7 @@ def is_lookup(dataset: Any) -> bool:
     if module not in _OVER_ARRAYS or hasattr(dataset, "__getitems__"):
         return type(dataset) in _LOOKUPS
     own = vars(dataset)  # a subclass may lack these attributes, or compute them
-    has_no_transform = own.get("transform", True) is own.get("target_transform", True) is None
+    has_no_transform = all(own.get(name, True) is None for name in _TRANSFORMS)
     return has_no_transform and {type(own.get("data")), type(own.get("targets"))} <= _LOOKUPS
 
 

@@ -59,7 +59,7 @@ class Plan:
         if options.prepare is not None:
             self.steps.insert(0, LatePrepare(transform, options))
             self._takes = "sample"
-        self._settings = settings_of(transform), settings_of(options.prepare)
+        self._settings = self._present_settings()
         head = _leading_cacheable(self.steps, options.late_fields) if options.caches_head else []
         rest = self.steps[len(head) :]
         self.tail = _trailing_batchable(rest, options.draws_by_batch)
@@ -110,7 +110,11 @@ class Plan:
 
     def is_current(self) -> bool:
         """Whether the transform is as it was, for people edit a ``Compose`` between epochs."""
-        return (settings_of(self.transform), settings_of(self.options.prepare)) == self._settings
+        return self._present_settings() == self._settings
+
+    def _present_settings(self) -> object:
+        seed = getattr(self.transform, "seed", None)  # albumentations' has a hand in the draws
+        return settings_of(self.transform), settings_of(self.options.prepare), seed
 
     def admit(self, sample: Sample) -> None:
         """Give the steps the image alone or the whole sample, whichever they take."""

@@ -10,8 +10,8 @@ from streamkit.transforms.adapters import ADAPTERS
 from streamkit.util.objects import class_in
 
 _PACKAGES = (*(f"{adapter.package}." for adapter in ADAPTERS), "torch.nn.")
-# What libraries change as they run.
-_STATE = frozenset(("training", "params", "py_random", "random_generator", "R", "processors"))
+# What libraries change as they run, or when they are seeded.
+_STATE = {"training", "params", "py_random", "random_generator", "seed", "R", "processors"}
 _PLAIN = (int, float, str, bool, type(None), enum.Enum, torch.dtype)
 # Anything longer or deeper is data rather than a setting, and stands for itself.
 _LONGEST, _DEEPEST = 256, 12

@@ -24,6 +24,7 @@ from torchvision import transforms as T
 
 import streamkit as sk
 from tests.data import Made
+from tests.datasets.pipeline.user_code.classes import Own
 from tests.waiting import until
 
 NUMBERS = list(range(23))
@@ -168,6 +169,27 @@ def test_worker_init_fn_runs_for_our_own_datasets_and_its_error_is_shown(small_z
     )
     with pytest.raises(ZeroDivisionError):
         list(loader)
+
+
+@pytest.mark.parametrize("is_warm", [False, True], ids=["cold", "cached"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda data: setattr(data, "transform", lambda value: -value),
+        lambda data: setattr(data, "scale", [3]),
+        lambda data: data.scale.insert(0, 3),
+    ],
+    ids=["transform", "attribute", "in place"],
+)
+def test_what_worker_init_fn_changes_holds_in_the_workers_alone(edit, is_warm):
+    plain = Own(lambda self, index: index * self.scale[0], 40, scale=[1])
+    data = sk.CachedDataset(plain, abs)
+    if is_warm:
+        list(sk.Loader(data, 8))
+    options = {"num_workers": 2, "worker_init_fn": lambda _: edit(get_worker_info().dataset)}
+    found = torch.cat(list(sk.Loader(data, 8, **options)))
+    assert found.tolist() in ([-n for n in range(40)], [3 * n for n in range(40)])
+    assert [data[index] for index in range(40)] == list(range(40))
 
 
 def test_a_stuck_worker_times_out_and_is_ended():

@@ -274,7 +274,9 @@ def open_cache(spec: CacheSpec) -> Cache:
     """The live cache with this spec, or a new one. It is freed with its last user."""
     spill = disk.DiskCache(spec.key, spec.slots, spec.label, 0 if spec.lasting else os.getpid())
     for cache in _live:
-        if (cache.spec, cache.disk.path) == (spec, spill.path) and not cache.ram.closed:
+        # A worker finds its parent's, whose temporary file is named after that process.
+        is_at_home = cache.disk.path == spill.path or not spec.lasting
+        if cache.spec == spec and is_at_home and not cache.ram.closed:
             return cache
     book = ledger()
     book.read_settings(disk.budget)

@@ -192,6 +192,19 @@ def test_what_the_samples_do_not_depend_on_outdates_nothing(monkeypatch):
     assert data.stats.misses == 16
 
 
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_seeding_a_transform_keeps_the_cache(in_workers):
+    transform = A.Compose([A.Resize(8, 8), A.RandomBrightnessContrast(p=1), A.Normalize()])
+    plain = Own(lambda _, index: transform(image=np.asarray(photo(index)))["image"], 16)
+    data = sk.CachedDataset(plain)
+    options = {"num_workers": 2, "worker_init_fn": lambda n: transform.set_random_seed(n)}
+    loader = sk.Loader(data, 4, **options if in_workers else {})
+    first = torch.cat(list(loader))
+    transform.set_random_seed(7)
+    assert not torch.equal(torch.cat(list(loader)), first)
+    assert data.stats.hits == 16
+
+
 class SlowToLookAt:
     """As a large table is."""
 

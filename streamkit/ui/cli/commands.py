@@ -135,7 +135,8 @@ def _check(args: argparse.Namespace) -> int:
         faults = [fault for bad, _ in columns for fault in bad]
         count, unit = sum(length for _, length in columns), "cells"
     else:
-        faults, count, unit = list(map(str, survey.bad_files(found))), len(found), "files"
+        outcomes = list(survey.faults_of_files(found, args.encoding))
+        faults, count, unit = list(filter(None, outcomes)), len(outcomes), "files"
     for fault in faults:
         print(fault.rpartition(". ")[0] or fault)
     print(f"{len(faults):,} of {count:,} {unit} are bad.")

@@ -120,7 +120,8 @@ def _training_folder(source: FileSet) -> FileSet | None:
 
 def _for_images(source: FileSet, tables: list[str]) -> str:
     options = next(_ways_to_label(source, tables))
-    if options.get("labels", "auto") is None or options.get("target") is False:
+    is_unlabelled = options.get("labels", "auto") is None or options.get("target") is False
+    if is_unlabelled or not _tried(source, **options):
         patterns, _ = _patterns(source)  # for a table with several rows for each image
         if patterns and "group_rows" in _table_for(source, patterns[0], tables, _a_split(source)):
             return _for_fields(source, patterns, tables)

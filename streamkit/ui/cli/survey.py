@@ -16,6 +16,7 @@ from streamkit.records import row_choices
 from streamkit.records.choosing import may_hold_rows
 from streamkit.records.columns.columns import Rows
 from streamkit.records.columns.opening import ALL_ROW_FILES, layout_among, open_source, rows_among
+from streamkit.sources.archives import open_archive
 from streamkit.sources.fileset import FileSet
 from streamkit.util import progress
 from streamkit.util.file_names import names_a_mask, split_in
@@ -30,18 +31,33 @@ TABLES = (".csv", ".tsv", ".jsonl", ".csv.zip", ".csv.gz")
 _MOST_LINES = 24
 
 
-def bad_files(source: FileSet) -> Iterator[SampleError]:
-    """Read every file, and decode those whose extension is known."""
+def faults_of_files(source: FileSet, encoding: str | None) -> Iterator[str | None]:
+    """For each file, also in the archives among them, its fault or None."""
     with progress.bar("Checking", len(source), " files") as bar:
-        for member, name in enumerate(source.names):
-            try:
-                file = Encoded(source.read_at(member), source.describe(member))
-                decoder = decoder_for(name)
-                if decoder is not None and decoder.name != "text":  # a README need not be UTF-8
-                    decoder.entries("", file)
-            except SampleError as error:
-                yield error
+        for member in range(len(source)):
+            yield from _faults_in(source, member, encoding, depth=1)
             bar.update()
+
+
+def _faults_in(
+    source: FileSet, member: int, encoding: str | None, depth: int
+) -> Iterator[str | None]:
+    """Read a file or those of an archive, and decode those whose extension is known."""
+    name = source.names[member]
+    try:
+        if name.lower().endswith(ARCHIVES):
+            inner = FileSet(open_archive(source.storage_at(member), encoding, depth))
+            with contextlib.closing(inner):
+                for position in range(len(inner)):
+                    yield from _faults_in(inner, position, encoding, depth + 1)
+            return
+        file = Encoded(source.read_at(member), source.describe(member))
+        decoder = decoder_for(name)
+        if decoder is not None and decoder.name != "text":  # a README need not be UTF-8
+            decoder.entries("", file)
+        yield None
+    except (SampleError, SourceError) as error:
+        yield str(error)
 
 
 def outline(source: FileSet) -> list[str]:

@@ -6,7 +6,7 @@ from PIL import Image
 
 import streamkit as sk
 from streamkit.ui.cli.commands import main
-from tests.data import class_images, encoded, images, npy, write_folder, write_zip
+from tests.data import archive_of, class_images, encoded, images, npy, write_folder, write_zip
 from tests.hub import ADDRESS
 from tests.records.columns.tables import has_the_pictures, parquet, table_of
 
@@ -65,6 +65,27 @@ def test_check_lists_the_bad_files(tmp_path, capsys, small_zip):
     assert main(["check", str(path)]) == 1
     *_, first, second, total = capsys.readouterr().out.splitlines()
     assert "x.jpg" in first and "y.npy" in second and total == "2 of 5 files are bad."
+
+
+@pytest.mark.parametrize("kind", ["tar", "gztar", "zip"])
+@pytest.mark.parametrize("write", [write_folder, write_zip])
+def test_check_looks_into_archives(tmp_path, capsys, kind, write):
+    parts = {"sound": class_images(3), "cut": class_images(3), "flawed": {"x.jpg": b"?"}}
+    shards = {}
+    for name, members in parts.items():
+        archive = Path(archive_of(write_folder(tmp_path / name, members), kind, tmp_path))
+        content = archive.read_bytes()
+        shards[archive.name] = content[: len(content) // 3] if name == "cut" else content
+    assert main(["check", str(write(tmp_path / "shards", shards))]) == 1
+    cut, flawed, total = capsys.readouterr().out.splitlines()
+    assert "cut." in cut and "x.jpg" in flawed and total == "2 of 5 files are bad."
+
+
+def test_inspect_groups_the_rows_of_a_table_of_objects(tmp_path, capsys):
+    table = b"ImageID,LabelName,XMin\na,cat,0.1\na,dog,0.2\nb,dog,0.3\n"
+    members = {**images(["data/a.jpg", "data/b.jpg"]), "labels/detections.csv": table}
+    data = suggested(tmp_path, capsys, members)
+    assert [list(sample["LabelName"]) for sample in data] == [["cat", "dog"], ["dog"]]
 
 
 def test_pack(tmp_path):

@@ -120,7 +120,8 @@ def _inspect(args: argparse.Namespace) -> None:
             raise sk.SourceError("\n".join(sorted(unreadable)))
         line = survey.line_for_rows(*found[0])
     else:
-        lines, line = [repr(sk.Source(found)), *survey.outline(found)], suggestion(found)
+        lines = [repr(sk.Source(found)), *survey.outline(found)]
+        line = suggestion(found, args.source)
     if args.encoding:
         opened = f"sk.open({args.source!r}, encoding={args.encoding!r})"
         line = line.replace(repr(args.source), opened, 1)

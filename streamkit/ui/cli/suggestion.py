@@ -2,10 +2,11 @@
 
 import collections
 import contextlib
+import fnmatch
 import itertools
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from streamkit.records.labels.guessing import cannot_be_classes
 from streamkit.records.labels.targets import text_of
 from streamkit.sources.fileset import FileSet
 from streamkit.sources.locate import open_files
+from streamkit.sources.merged import MergedReader
 from streamkit.ui.cli.survey import TABLES, Options, call, ending, quietly
 from streamkit.util.file_names import (
     ALL,
@@ -40,8 +42,15 @@ _MOST_TABLES = 3
 _LABEL_WORDS = re.compile("label|class|target|categor|diagnos|finding|breed|species", re.IGNORECASE)
 
 
-def suggestion(source: FileSet) -> str:
-    """A line of Python that would load the source."""
+def suggestion(source: FileSet, address: str, tables_beside: Sequence[str] = ()) -> str:
+    """A line of Python that would load the source, which was opened as `address`."""
+    if not isinstance(source.reader, MergedReader):
+        return _for_files(source, f"{source.location.rstrip('/')}/", tables_beside)
+    # The location of merged archives only describes them, so it is no use as a path.
+    return _for_files(source, "", tables_beside).replace(repr(source.location), repr(address))
+
+
+def _for_files(source: FileSet, path_to_tables: str, tables_beside: Sequence[str]) -> str:
     where, names = source.location.rstrip("/"), source.names
     lists = _lists_for_training(names)[:1]
     captions = [name for name in names if name.lower().endswith("captions.txt")][:1]
@@ -50,13 +59,14 @@ def suggestion(source: FileSet) -> str:
     inner = sorted(
         (n for n in names if n.lower().endswith(ARCHIVES) and n not in tables), key=_training_first
     )
-    tables = [f"{where}/{name}" for name in tables if "submission" not in name.lower()]
+    tables = [path_to_tables + name for name in tables if "submission" not in name.lower()]
+    tables = [*tables_beside, *tables]
     kinds = collections.Counter(map(_kind_of, names))
     if inner and len(names) - kinds[None] <= len(inner):
+        address = f"{where}/{_with_its_shards(inner[0], inner)}"
         with contextlib.suppress(StreamkitError):
-            layout.find_images(images := open_files(f"{where}/{inner[0]}"))
-            return _for_images(images, tables)
-        return f"sk.open({f'{where}/{inner[0]}'!r})"
+            return suggestion(open_files(address), address, tables)
+        return f"sk.open({address!r})"
     if line := _for_boxes(source) or _for_dicom(source):
         return line
     patterns, covered = _patterns(source)
@@ -72,6 +82,16 @@ def suggestion(source: FileSet) -> str:
     if not patterns:
         return f"sk.open({where!r})"
     return _for_fields(source, patterns, tables)
+
+
+def _with_its_shards(archive: str, archives: list[str]) -> str:
+    """A glob for the archives that are named like this one but for their numbers, if any are."""
+    folder, file = posixpath.split(archive)
+    glob = posixpath.join(folder, re.sub(r"\d+", "*", file))
+    matches = fnmatch.filter(archives, glob)
+    has_others = len(matches) > 1
+    is_one_family = len({re.sub(r"\d+", "", name) for name in matches}) == 1
+    return glob if has_others and is_one_family else archive
 
 
 def _lists_for_training(names: Iterable[str]) -> list[str]:

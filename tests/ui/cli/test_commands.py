@@ -88,6 +88,22 @@ def test_inspect_groups_the_rows_of_a_table_of_objects(tmp_path, capsys):
     assert [list(sample["LabelName"]) for sample in data] == [["cat", "dog"], ["dog"]]
 
 
+@pytest.mark.parametrize("given", ["", "train-*.zip"])
+@pytest.mark.parametrize("labels_in", ["shards", "table"])
+def test_inspect_loads_every_shard(tmp_path, capsys, given, labels_in):
+    for number in range(3):
+        members = images([f"{number}.jpg"])
+        if labels_in == "shards":
+            members[f"{number}.cls"] = str(number).encode()
+        elif number == 1:
+            members["labels.csv"] = b"id,label\n0.jpg,0\n1.jpg,1\n2.jpg,2\n"
+        write_zip(tmp_path / f"train-{number}.zip", members)
+    write_zip(tmp_path / "val-0.zip", images(["9.jpg"]))
+    assert main(["inspect", str(tmp_path / given)]) == 0
+    data = eval(capsys.readouterr().out.splitlines()[-1], {"sk": sk})
+    assert [sample["cls" if labels_in == "shards" else 1] for sample in data] == [0, 1, 2]
+
+
 def test_pack(tmp_path):
     main(["pack", str(write_folder(tmp_path / "d", PAIRS)), str(tmp_path / "d.zip")])
     assert sk.open(tmp_path / "d.zip").names == sorted(PAIRS)

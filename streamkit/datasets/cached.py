@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
 from streamkit.datasets.base import BaseDataset, attribute_of_whole
 from streamkit.datasets.pipeline.pipeline import Look, Pipeline
@@ -74,7 +75,11 @@ class CachedDataset(BaseDataset):
             return False
         if name == "transform":
             return self._transform is None and getattr(self._dataset, name, None) is not None
-        return hasattr(self._dataset, name)
+        if hasattr(self._dataset, name):
+            return True
+        # A worker_init_fn gives the dataset new attributes too, such as an open file.
+        takes_new_names = type(self) is CachedDataset and hasattr(self._dataset, "__dict__")
+        return takes_new_names and get_worker_info() is not None
 
     @property
     def transform(self) -> Transform:

@@ -52,6 +52,8 @@ class PipelineMaker(Maker):
     ) -> None:
         super().__init__(dataset, collate_fn)
         self.pipeline = pipeline
+        # An edit to a dataset's own transform may leave its cache good, but not a worker's copy.
+        self.held_transforms = pipeline.sample_loader.transforms
         if not self.user_collates:
             self.randomness = Randomness(ADAPTERS, pipeline.all_transforms())
         is_default = collate_fn in (stack, stack_with_gaps)
@@ -88,13 +90,16 @@ class PipelineMaker(Maker):
     def serves_like(self, other: Maker) -> bool:
         if not isinstance(other, PipelineMaker) or other.collate_fn != self.collate_fn:
             return False
-        return self.pipeline.gives_the_same_as(other.pipeline)
+        if not self.pipeline.records.is_lasting:  # its copy of the user's arrays may be old
+            return False
+        is_same_view = self.pipeline.is_the_same_view_as(other.pipeline)
+        return is_same_view and self.held_transforms == other.held_transforms
 
     def after_edits(self) -> Maker:
         look_for_changes(self.dataset)
         pipeline = pipeline_of(self.dataset)
         assert pipeline is not None
-        if pipeline.stage is self.pipeline.stage:
+        if pipeline.is_the_same_view_as(self.pipeline):
             return self
         return PipelineMaker(self.dataset, pipeline, self.collate_fn, self._never_empty)
 

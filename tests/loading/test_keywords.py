@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import albumentations as A
 import numpy as np
 import psutil
 import pytest
@@ -24,7 +25,7 @@ from torchvision import transforms as T
 
 import streamkit as sk
 from tests.data import Made
-from tests.datasets.pipeline.user_code.classes import Own
+from tests.datasets.pipeline.user_code.classes import Own, read
 from tests.waiting import until
 
 NUMBERS = list(range(23))
@@ -190,6 +191,49 @@ def test_what_worker_init_fn_changes_holds_in_the_workers_alone(edit, is_warm):
     found = torch.cat(list(sk.Loader(data, 8, **options)))
     assert found.tolist() in ([-n for n in range(40)], [3 * n for n in range(40)])
     assert [data[index] for index in range(40)] == list(range(40))
+
+
+def test_worker_init_fn_gives_a_wrapped_dataset_a_new_attribute():
+    plain = Own(lambda self, index: index * self.scale)
+    options = {
+        "num_workers": 1,
+        "worker_init_fn": lambda _: setattr(get_worker_info().dataset, "scale", 3),
+    }
+    found = torch.cat(list(sk.Loader(sk.CachedDataset(plain), 8, **options)))
+    assert torch.equal(found, torch.cat(list(DataLoader(plain, 8, **options))))
+
+
+def test_worker_init_fn_changes_the_labels_and_the_rows(small_zip):
+    def relabel(_):
+        get_worker_info().dataset.dataset.target_transform = lambda label: label + 10
+
+    def move(_):
+        get_worker_info().dataset.indices = [-1]
+
+    data = sk.ImageDataset(small_zip)
+    for init, expected in (relabel, data.targets[0] + 10), (move, data.targets[-1]):
+        ((_, labels),) = sk.Loader(Subset(data, [0]), num_workers=1, worker_init_fn=init)
+        assert labels.item() == expected != data.targets[0]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=["auto", "persistent"]
+)
+@pytest.mark.parametrize(
+    "edit",
+    [lambda steps: steps.set_random_seed(2), lambda steps: setattr(steps[0], "height", 6)],
+    ids=["seed", "size"],
+)
+def test_waiting_workers_do_not_outlive_an_edit_to_the_datasets_transform(edit, options):
+    steps = A.Compose([A.RandomCrop(8, 8), A.HorizontalFlip()], seed=1)
+    plain = Own(lambda self, index: self.steps(image=read(index))["image"] * 1, steps=steps)
+    loader, resumed = (sk.Loader(sk.CachedDataset(plain), 4, seed=0, **options) for _ in range(2))
+    for _ in range(2):
+        list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    edit(steps)
+    with loader, resumed:
+        assert torch.equal(torch.cat(list(loader)), torch.cat(list(resumed)))
 
 
 def test_a_stuck_worker_times_out_and_is_ended():

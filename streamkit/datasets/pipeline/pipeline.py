@@ -236,13 +236,9 @@ class Pipeline:
             return not watch.make(lambda: step(sample, Draws())).obstacle
         return False
 
-    def gives_the_same_as(self, other: object) -> bool:
-        """Whether a worker that was given `other` can stand in for one with this."""
-        if not isinstance(other, Pipeline) or other.stage is not self.stage:
-            return False
-        if not self.records.is_lasting:  # its copy of the user's arrays may be old
-            return False
-        return other.labels is self.labels and np.array_equal(other.rows, self.rows)
+    def is_the_same_view_as(self, other: "Pipeline") -> bool:
+        has_same_steps = other.stage is self.stage and other.labels is self.labels
+        return has_same_steps and np.array_equal(other.rows, self.rows)
 
     def is_cached(self, indices: np.ndarray) -> bool:
         return self.stage.cache is not None and not len(self.stage.missing(self.rows[indices]))

@@ -187,8 +187,10 @@ class CachedFunction(Generic[P, R]):
         limits = {text: _MOST_LISTED for text, state in states.items() if state.is_folder}
         for text in [one for one in texts if one.strip("./")]:
             for folder in [one for one in limits if one != text]:
-                start = os.path.join(folder, "")
-                if (state := _state_of(path := start + text.removeprefix(start))).marks:
+                path = os.path.join(folder, text)
+                if not path.startswith(os.path.join(folder, "")):  # an absolute path elsewhere
+                    continue
+                if (state := _state_of(path)).marks:
                     states[path], limits[folder] = state, _MOST_LISTED_AROUND_A_NAME
                 if state.is_folder:
                     limits.setdefault(path, _MOST_LISTED)

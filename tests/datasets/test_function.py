@@ -113,6 +113,14 @@ def test_a_path_outside_a_folder_is_not_a_name_in_it(tmp_path, other):
     assert read(tmp_path / "scan", other.format(tmp_path)) == b"22"
 
 
+def test_a_name_may_begin_like_its_large_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_folder(tmp_path, {f"train/train/{n}": b"1" for n in range(1001)}))
+    read = sk.cached(lambda folder, name: Path(folder, name).read_bytes())
+    for data in (b"1", b"22"):
+        write_folder(tmp_path, {"train/train/7": data})
+        assert read("train", "train/7") == data
+
+
 def test_a_path_into_an_archive_counts_with_the_archive(tmp_path):
     size = sk.cached(lambda path: len(path.parent.read_bytes()))
     for data in (b"1", b"22"):

@@ -24,7 +24,8 @@ def settings_of(value: object, depth: int = 0) -> object:
     if depth > _DEEPEST:
         return id(value)
     if isinstance(value, np.ndarray | torch.Tensor):
-        return value.tolist() if np.prod(value.shape) <= _LONGEST else id(value)
+        # As text, for an array may hold NaN, which equals nothing.
+        return repr(value.tolist()) if np.prod(value.shape) <= _LONGEST else id(value)
     if isinstance(value, list | tuple | Mapping):
         if len(value) > _LONGEST:
             return id(value)

@@ -11,6 +11,7 @@ from torchvision.transforms import v2
 
 import streamkit as sk
 from streamkit.transforms.adapters.torchvision.step import RANDOM
+from streamkit.transforms.plan import Plan, PlanOptions
 from streamkit.transforms.randomness import ThreadDraws
 from tests.data import class_images, encoded, picture, write_zip
 
@@ -172,3 +173,11 @@ def test_a_subclass_of_a_known_step_is_not_cached(four):
 
     data = sk.ImageDataset(four, Shaky(4))
     assert data[0][0] != data[0][0]
+
+
+def test_a_setting_of_nan_is_no_edit():
+    transform = v1.Normalize(np.array([np.nan]), np.array([1.0]))
+    plan = Plan(transform, PlanOptions())
+    assert plan.is_current()
+    transform.mean[0] = 0.5
+    assert not plan.is_current()

@@ -145,6 +145,7 @@ def coco(folder, images=118_000, polygons=860_000):
     def write():
         rng = random.Random(0)
         outlines = [[[round(rng.uniform(0, 480), 2) for _ in range(54)]] for _ in range(1000)]
+        boxes = [[round(rng.uniform(10, 24), 2) for _ in range(4)] for _ in range(1000)]
         listed = [
             {"id": n, "file_name": f"{n:012}.jpg", "width": 64, "height": 48} for n in range(images)
         ]
@@ -152,7 +153,7 @@ def coco(folder, images=118_000, polygons=860_000):
             (root / image["file_name"]).write_bytes(jpeg)
         objects = [
             {"id": n, "image_id": n % images, "category_id": 1 + n % 80, "iscrowd": 0, "area": 9.5}
-            | {"bbox": outlines[n % 1000][0][:4], "segmentation": outlines[n % 1000]}
+            | {"bbox": boxes[n % 1000], "segmentation": outlines[n % 1000]}
             for n in range(polygons)
         ]
         categories = [{"id": n, "name": f"class {n}"} for n in range(1, 81)]

@@ -19,6 +19,7 @@ import torch
 from PIL import Image
 
 from streamkit.datasets.pipeline.user_code import stand_in
+from streamkit.datasets.pipeline.user_code.bytecode import is_in_a_try, may_ask_for_a_type
 from streamkit.datasets.pipeline.user_code.recording import (
     Arguments,
     Call,
@@ -29,7 +30,6 @@ from streamkit.datasets.pipeline.user_code.recording import (
     SplitTransform,
 )
 from streamkit.datasets.pipeline.user_code.stand_in import Kind, StandIn, first_stand_in
-from streamkit.datasets.pipeline.user_code.survey import is_in_a_try, may_ask_for_a_type
 from streamkit.datasets.pipeline.values import are_equal, detached
 from streamkit.errors import StreamkitError
 from streamkit.transforms.randomness import Draws

@@ -13,7 +13,7 @@ from torchvision import transforms as T
 
 import streamkit as sk
 from streamkit.datasets.pipeline.user_code import watch
-from streamkit.datasets.pipeline.user_code.survey import read_code
+from streamkit.datasets.pipeline.user_code.bytecode import read_code
 from streamkit.datasets.pipeline.values import are_equal
 from tests.datasets.pipeline.user_code.classes import Own, album, pair, photo, read, v1
 

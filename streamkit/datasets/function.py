@@ -182,7 +182,7 @@ class CachedFunction(Generic[P, R]):
         )
 
     def _states_of_files(self, texts: list[str]) -> Iterator[object]:
-        """Of what the texts name, alone or within a folder among them, and of what that holds."""
+        """The state of each file or folder that the texts name, alone or joined to a folder."""
         states = {text: _state_of(text) for text in texts}
         limits = {text: _MOST_LISTED for text, state in states.items() if state.is_folder}
         for text in [one for one in texts if one.strip("./")]:

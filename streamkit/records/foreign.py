@@ -96,7 +96,7 @@ class ForeignRecords(Records[object]):
         return f"sample {row} of {self.name}"
 
 
-def is_lookup(dataset: Any) -> bool:
+def is_lookup(dataset: object) -> bool:
     """Whether its samples are only looked up, so that no code of the user's makes them."""
     if type(dataset) is Subset:
         return is_lookup(dataset.dataset)

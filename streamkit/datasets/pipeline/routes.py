@@ -195,7 +195,8 @@ def _run_middles(
 ) -> dict[int, Sample]:
     plan = batch.plan
     # A label's transform draws from where the steps left off, which a padded crop does not tell.
-    crop = (plan.crop or (None if batch.relabels else plan.padded_crop)) if batch.seeds else None
+    padded_crop = None if batch.relabels else plan.padded_crop
+    crop = (plan.crop or padded_crop) if batch.seeds else None
     numbers = crop.draw(batch.seeds.values[part]) if crop and batch.seeds else []
     may_draw = batch.may_draw([*plan.middle, *plan.erasers])
     has_no_work = plan.is_only_tail and not batch.relabels

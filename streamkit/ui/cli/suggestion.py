@@ -45,13 +45,14 @@ _LABEL_WORDS = re.compile("label|class|target|categor|diagnos|finding|breed|spec
 def suggestion(source: FileSet, address: str, tables_beside: Sequence[str] = ()) -> str:
     """A line of Python that would load the source, which was opened as `address`."""
     if not isinstance(source.reader, MergedReader):
-        return _for_files(source, f"{source.location.rstrip('/')}/", tables_beside)
+        return _for_files(source, source.location.rstrip("/"), tables_beside)
     # The location of merged archives only describes them, so it is no use as a path.
-    return _for_files(source, "", tables_beside).replace(repr(source.location), repr(address))
+    return _for_files(source, address, tables_beside).replace(repr(source.location), repr(address))
 
 
-def _for_files(source: FileSet, path_to_tables: str, tables_beside: Sequence[str]) -> str:
-    where, names = source.location.rstrip("/"), source.names
+def _for_files(source: FileSet, where: str, tables_beside: Sequence[str]) -> str:
+    names = source.names
+    path_to_tables = "" if isinstance(source.reader, MergedReader) else f"{where}/"
     lists = _lists_for_training(names)[:1]
     captions = [name for name in names if name.lower().endswith("captions.txt")][:1]
     tables = [name for name in names if name.lower().endswith(TABLES)]
@@ -87,7 +88,7 @@ def _for_files(source: FileSet, path_to_tables: str, tables_beside: Sequence[str
 def _with_its_shards(archive: str, archives: list[str]) -> str:
     """A glob for the archives that are named like this one but for their numbers, if any are."""
     folder, file = posixpath.split(archive)
-    glob = posixpath.join(folder, re.sub(r"\d+", "*", file))
+    glob = posixpath.join(folder, re.sub(r"\d+", "[0-9]*", file))
     matches = fnmatch.filter(archives, glob)
     has_others = len(matches) > 1
     is_one_family = len({re.sub(r"\d+", "", name) for name in matches}) == 1
@@ -203,7 +204,7 @@ def _ways_to_label(source: FileSet, tables: list[str]) -> Iterator[Options]:
     listings = []
     for table, drop, split in itertools.product(tables[:_MOST_TABLES], (False, True), splits[::-1]):
         options = {"labels": table, **({"drop_unmatched": True} if drop else {}), **split}
-        fewest = 1 if table.endswith(of_a_split) and training is None else most
+        fewest = 1 if f"/{table}".endswith(of_a_split) and training is None else most
         # Any bytes are Latin-1, which shows the columns of a table in an unknown encoding.
         for tried in (options, options | {"encoding": "latin-1"}):
             if (listing := _tried(source, **tried, target=False)) and len(listing.keys) >= fewest:

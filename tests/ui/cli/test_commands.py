@@ -88,6 +88,11 @@ def test_inspect_groups_the_rows_of_a_table_of_objects(tmp_path, capsys):
     assert [list(sample["LabelName"]) for sample in data] == [["cat", "dog"], ["dog"]]
 
 
+def suggested_for(path, capsys):
+    assert main(["inspect", str(path)]) == 0
+    return eval(capsys.readouterr().out.splitlines()[-1], {"sk": sk})
+
+
 @pytest.mark.parametrize("given", ["", "train-*.zip"])
 @pytest.mark.parametrize("labels_in", ["shards", "table"])
 def test_inspect_loads_every_shard(tmp_path, capsys, given, labels_in):
@@ -99,9 +104,32 @@ def test_inspect_loads_every_shard(tmp_path, capsys, given, labels_in):
             members["labels.csv"] = b"id,label\n0.jpg,0\n1.jpg,1\n2.jpg,2\n"
         write_zip(tmp_path / f"train-{number}.zip", members)
     write_zip(tmp_path / "val-0.zip", images(["9.jpg"]))
-    assert main(["inspect", str(tmp_path / given)]) == 0
-    data = eval(capsys.readouterr().out.splitlines()[-1], {"sk": sk})
+    data = suggested_for(tmp_path / given, capsys)
     assert [sample["cls" if labels_in == "shards" else 1] for sample in data] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("stem, odd", [("train_", "train_extra"), ("", "other")])
+def test_inspect_finds_shards_beside_an_archive_that_is_named_like_them(
+    tmp_path, capsys, stem, odd
+):
+    for name in f"{stem}1", f"{stem}2", odd:
+        write_zip(tmp_path / f"{name}.zip", images([f"{name}.png"]))
+    assert len(suggested_for(tmp_path, capsys)) == 2
+
+
+def test_inspect_keeps_the_test_images_of_shards_out_of_training(tmp_path, capsys):
+    lists = {"train.csv": b"file,label\nb/1.png,b\na/2.png,a", "test.csv": b"file,label\na/1.png,a"}
+    write_zip(tmp_path / "part-0.zip", images(["images/a/1.png", "images/a/2.png"]) | lists)
+    write_zip(tmp_path / "part-1.zip", images(["images/b/1.png", "images/b/2.png"]))
+    assert sorted(suggested_for(tmp_path, capsys).keys) == ["a/2.png", "b/1.png"]
+
+
+def test_inspect_goes_into_the_archives_in_shards(tmp_path, capsys):
+    (tmp_path / "parts").mkdir()
+    for number in range(2):
+        inner = write_zip(tmp_path / "inner.zip", images([f"{number}.png"])).read_bytes()
+        write_zip(tmp_path / f"parts/part-{number}.zip", {f"inner-{number}.zip": inner})
+    assert len(suggested_for(tmp_path / "parts", capsys)) == 2
 
 
 def test_pack(tmp_path):
@@ -149,8 +177,7 @@ def test_inspect_leaves_out_the_test_images_of_a_competition(tmp_path, capsys):
 
 
 def suggested(tmp_path, capsys, members):
-    assert main(["inspect", str(write_zip(tmp_path / "a.zip", members))]) == 0
-    return eval(capsys.readouterr().out.splitlines()[-1], {"sk": sk})
+    return suggested_for(write_zip(tmp_path / "a.zip", members), capsys)
 
 
 @pytest.mark.parametrize(

@@ -188,10 +188,9 @@ class CachedFunction(Generic[P, R]):
         for text in [one for one in texts if one.strip("./")]:
             for folder in [one for one in limits if one != text]:
                 path = os.path.join(folder, text)
-                if not path.startswith(os.path.join(folder, "")):  # an absolute path elsewhere
-                    continue
-                if (state := _state_of(path)).marks:
-                    states[path], limits[folder] = state, _MOST_LISTED_AROUND_A_NAME
+                states[path] = state = _state_of(path)
+                if state.marks and _lies_in(path, folder):
+                    limits[folder] = _MOST_LISTED_AROUND_A_NAME
                 if state.is_folder:
                     limits.setdefault(path, _MOST_LISTED)
         yield from (state.marks for state in states.values())
@@ -236,6 +235,10 @@ def _state_of(path: str) -> _State:
     except (OSError, ValueError):
         return _State()
     return _State((status.st_dev, status.st_ino, stamp_of(status)), stat.S_ISDIR(status.st_mode))
+
+
+def _lies_in(path: str, folder: str) -> bool:
+    return os.path.abspath(path).startswith(os.path.join(os.path.abspath(folder), ""))
 
 
 def _paths_in(folder: str) -> Iterator[str]:

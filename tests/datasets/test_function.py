@@ -104,7 +104,7 @@ def test_what_is_named_in_a_large_folder_counts_without_listing_that(tmp_path, p
     assert listed <= {"case"}
 
 
-@pytest.mark.parametrize("other", ["{}/masks", "{}/masks/0", ".", "/"])
+@pytest.mark.parametrize("other", ["{}/masks", "{}/masks/0", ".", "/", "../masks", "./../scan"])
 def test_a_path_outside_a_folder_is_not_a_name_in_it(tmp_path, other):
     write_folder(tmp_path, {f"{kind}/{n}": b"1" for kind in ("scan", "masks") for n in range(30)})
     read = sk.cached(lambda folder, _: (folder / "7").read_bytes())

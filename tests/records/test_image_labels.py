@@ -318,7 +318,9 @@ def test_a_comment_above_the_header_is_passed_over(source, comment, separator, h
     assert named(data) == ["x", "y", "x"]
 
 
-@pytest.mark.parametrize("header", ["file,label", "by hand, in May\nfile,label"])
+@pytest.mark.parametrize(
+    "header", ["file,label", "file, label", "image_id,label", "by hand, in May\nfile,label"]
+)
 @pytest.mark.parametrize("ids", [NAMES, "abc"])
 @pytest.mark.parametrize("labels", ["xyz", "102", ["image", "text", "image"], ["no", "c1", "c2"]])
 def test_the_comment_that_numpy_writes_is_the_header(source, tmp_path, header, ids, labels):

@@ -101,6 +101,7 @@ class PipelineMaker(Maker):
         assert pipeline is not None
         if pipeline.is_the_same_view_as(self.pipeline):
             return self
+        pipeline.forget_edited(np.arange(len(pipeline)))  # the parent knew only of its own view
         return PipelineMaker(self.dataset, pipeline, self.collate_fn, self._never_empty)
 
     def ready_to_fork(self) -> None:

@@ -24,7 +24,7 @@ from torch.utils.data import (
 from torchvision import transforms as T
 
 import streamkit as sk
-from tests.data import Made
+from tests.data import Made, class_images, encoded, picture, write_folder
 from tests.datasets.pipeline.user_code.classes import Own, read
 from tests.waiting import until
 
@@ -201,6 +201,27 @@ def test_worker_init_fn_gives_a_wrapped_dataset_a_new_attribute():
     }
     found = torch.cat(list(sk.Loader(sk.CachedDataset(plain), 8, **options)))
     assert torch.equal(found, torch.cat(list(DataLoader(plain, 8, **options))))
+
+
+def test_explain_says_that_changed_workers_keep_nothing():
+    def scale(_):
+        get_worker_info().dataset.scale = 3
+
+    data = sk.CachedDataset(Own(lambda self, index: index * self.scale, scale=1))
+    list(sk.Loader(data, 8, num_workers=1, worker_init_fn=scale))
+    assert "was changed in a worker" in data.explain()
+    assert (data[5], data[5], data.stats.hits) == (5, 5, 1)
+
+
+def test_rows_that_worker_init_fn_chooses_follow_an_edited_file(tmp_path):
+    def move(_):
+        get_worker_info().dataset.indices = [-1]
+
+    data = sk.ImageDataset(write_folder(tmp_path, class_images(6)))
+    list(sk.Loader(data))
+    (tmp_path / data.keys[-1]).write_bytes(encoded(picture(99, (40, 30))))
+    ((images, _),) = sk.Loader(Subset(data, [0]), num_workers=1, worker_init_fn=move)
+    assert torch.equal(images[0], sk.ImageDataset(tmp_path, cache=False)[-1][0])
 
 
 def test_worker_init_fn_changes_the_labels_and_the_rows(small_zip):

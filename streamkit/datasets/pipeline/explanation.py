@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from streamkit.datasets.pipeline.pipeline import Pipeline
 from streamkit.datasets.pipeline.placement import Request, choose_place
+from streamkit.datasets.pipeline.sample_loader import CHANGED_IN_A_WORKER
 from streamkit.memory.budget.ledger import ledger
 from streamkit.transforms.kernels.shrink import EarlyResize, ShrinkForCrop
 from streamkit.transforms.plan import Plan
@@ -76,7 +77,8 @@ def how_much_fits(pipeline: Pipeline, size: float | None) -> str:
 def _what_is_not_kept(pipeline: Pipeline) -> str:
     findings = pipeline.sample_loader.findings
     count = int(pipeline.tally.not_kept[pipeline.rows].sum())
-    reason = findings.obstacle or (pipeline.tally.obstacle if count else findings.seen)
+    applies = count or pipeline.tally.obstacle == CHANGED_IN_A_WORKER
+    reason = findings.obstacle or (pipeline.tally.obstacle if applies else findings.seen)
     if not reason:
         return ""
     which = f"{count:,} of {len(pipeline):,} samples so far" if count else "samples"

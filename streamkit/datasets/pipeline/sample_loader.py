@@ -33,6 +33,7 @@ _counting = threading.Lock()
 # Further skipped samples get no warning. They are in `skipped`, and in the loader's summary.
 _MOST_WARNINGS = 3
 _NAMED = "_streamkit_sample"
+CHANGED_IN_A_WORKER = "was changed in a worker"
 
 
 @dataclass(frozen=True)
@@ -175,10 +176,12 @@ class SampleLoader:
     def renewed(self) -> "SampleLoader":
         """Make its `successor`. In a worker that keeps nothing, since nobody would read it."""
         policy = self.policy
-        if os.getpid() != self._owner:
+        if os.getpid() == self._owner:
+            self.tally.forget_obstacles()
+        else:
             policy = replace(policy, caches=False, cap=None, key=None)
+            self.tally.note_obstacle(slice(0), CHANGED_IN_A_WORKER)  # others may still keep rows
         prepare = self.prepare.transform
-        self.tally.forget_obstacles()
         self.successor = SampleLoader(self.records.renewed(), policy, prepare, self._fast, self)
         return self.successor
 

@@ -46,13 +46,15 @@ def launch(name, workload, archive, work, tree=ROOT, **options):
 
 
 def measure(name, workload, archive):
-    """One contender's figures. None if it failed."""
+    """One contender's figures. Exits if it fails, or a slower peer would pass for the best."""
     with tempfile.TemporaryDirectory() as work:
         process = launch(name, workload, archive, work, stderr=subprocess.PIPE, text=True)
         _, errors = process.communicate()
         if (result := Path(work, RESULT)).exists():
             return json.loads(result.read_text())
-    print(f"{name} failed on {workload}:\n{errors[-1500:]}", file=sys.stderr)
+    sys.exit(
+        f"{errors[-1500:]}\n{name} failed on {workload}. Mend it, or name others in --loaders."
+    )
 
 
 def is_far_behind(name, results):
@@ -68,6 +70,7 @@ def main():
     parser.add_argument("photos", nargs="?", help="default: scikit-image's sample photographs")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workloads", nargs="+", default=list(ENTRIES), choices=ENTRIES)
+    parser.add_argument("--loaders", nargs="+", default=list(OURS | PEERS | LIMITS))
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -80,7 +83,8 @@ def main():
             for workload, found in results.items():
                 for name in ENTRIES[workload][:: -1 if turn % 2 else 1]:
                     archive = Path(data, WORKLOADS[workload].archive)
-                    if not is_far_behind(name, found) and (one := measure(name, workload, archive)):
+                    if name in args.loaders and not is_far_behind(name, found):
+                        one = measure(name, workload, archive)
                         found.setdefault(name, []).append(one)
                         print(f"{workload}, {name}: {one['whole job']:.1f} s", flush=True)
                 (args.out / "results.json").write_text(json.dumps(results))

@@ -76,6 +76,7 @@ LEAKS = {
     "open matplotlib figures": figures,
 }
 
+torch.set_num_threads(1)  # on a busy machine, small steps in two threads take minutes
 found = {}
 for name, make in LEAKS.items():
     for _ in range(1 + (make is figures)):  # the first figures also load fonts

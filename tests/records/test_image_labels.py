@@ -309,7 +309,17 @@ def test_a_function_may_read_the_numbers_off_the_folders_of_every_split(tmp_path
         assert data.targets.tolist() == [10, 2]
 
 
-@pytest.mark.parametrize("comment", ["# a, b", "#made by hand, in May", "# a, b\r# c, d", "# a b"])
+@pytest.mark.parametrize(
+    "comment",
+    [
+        "# a, b",
+        "#made by hand, in May",
+        "# a, b\r# c, d",
+        "# a b",
+        "# by hand, label",
+        "# my label",
+    ],
+)
 @pytest.mark.parametrize("separator", ", ")
 @pytest.mark.parametrize("header, ending", [("photo,kind", ".png"), ("id,kind", "")])
 def test_a_comment_above_the_header_is_passed_over(source, comment, separator, header, ending):

@@ -60,8 +60,8 @@ def _without_comments(text: str) -> str:
 def _starts_with_a_header(text: str, separator: str, comment: str) -> bool:
     """Whether no cell of the first row is like data, and one is unlike all the cells below it."""
     rows = [row for _, row in itertools.islice(_rows(text[:_SAMPLED_TEXT], separator), _SAMPLE)]
-    in_comment = comment.lstrip("# ").lower().split(separator)
-    comment_has_names = any(cell.strip() in _USUAL_NAMES for cell in in_comment)
+    in_comment = [cell.strip() for cell in comment.lstrip("# ").lower().split(separator)]
+    comment_has_names = all(_USUAL_NAMES.intersection(cell.split("_")) for cell in in_comment)
     has_a_name = False
     for first, *below in itertools.zip_longest(*rows, fillvalue=""):
         if first and (first in below or _NUMBER_OR_FILE.fullmatch(first)):

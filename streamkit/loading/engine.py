@@ -33,6 +33,7 @@ from streamkit.util.concurrency.interrupts import shielded
 _QUICK = 4 << 20
 # The seconds for which processes that hold none of the user's state wait for another pass.
 _WAIT = 2.0
+_MOST_SECONDS_STOPPING = 2.0
 
 Make = Callable[[BatchRequest], MadeBatch]
 
@@ -197,10 +198,15 @@ class IndexedEngine(Engine):
         hold_no_state = self._options.num_workers is None or not (
             self._maker.has_state or self._options.worker_init
         )
-        with self._busy:
+        # Not for ever: the collector may end a pass in the very thread that is stopping it.
+        if not self._busy.acquire(timeout=_MOST_SECONDS_STOPPING):
+            return
+        try:
             if hold_no_state and self._requests.is_over and not self._options.persistent:
                 self._workers.keep(self._maker, _WAIT)
             super().spare_workers()
+        finally:
+            self._busy.release()
 
     def _request(self, number: int) -> BatchRequest | None:
         with stopping.stoppable():  # it may run the user's sampler

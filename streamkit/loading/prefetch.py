@@ -187,10 +187,9 @@ class Workers:
 
     def _stop_timer(self) -> None:
         timer, self._timer = self._timer, None
-        if timer is not None:
+        if timer is not None and timer is not threading.current_thread():
             timer.cancel()
-            if timer is not threading.current_thread():
-                timer.join()
+            timer.join()
 
 
 class Prefetcher:

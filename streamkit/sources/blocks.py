@@ -167,7 +167,8 @@ class BlockBuffer(registry.PrefetchHolder):
     """One process's remote blocks in RAM: those on their way, and those the disk had no room for.
 
     It counts the most that it has held, so that caches do not fill what it will need again.
-    Change `pending` and `coming` only under `lock`.
+    Change `pending` and `coming` only under `lock`. Dropping blocks takes no lock, since a
+    finalizer may ask for that at any moment.
     """
 
     def __init__(self) -> None:
@@ -175,7 +176,6 @@ class BlockBuffer(registry.PrefetchHolder):
         self.pending: dict[Key, Future[None]] = {}
         self.coming = 0  # the bytes of `pending`
         self._waiting = collections.OrderedDict[Key, bytes]()
-        self._waiting_bytes = 0
         super().__init__()
 
     @property
@@ -188,15 +188,16 @@ class BlockBuffer(registry.PrefetchHolder):
         share = ledger().allowed // _SHARE // CONNECTIONS
         return min(max(share, _SHORTEST_REQUEST), _LONGEST_REQUEST)
 
+    @property
+    def _waiting_bytes(self) -> int:
+        return sum(map(len, list(self._waiting.values())))
+
     def get(self, key: Key) -> bytes | None:
         return self._waiting.get(key)
 
     def keep(self, blocks: Iterable[tuple[Key, bytes]]) -> None:
-        with self.lock:
-            for key, data in blocks:
-                self._waiting_bytes += len(data) - len(self._waiting.get(key, b""))
-                self._waiting[key] = data
-            self._drop_down_to(self.capacity)
+        self._waiting.update(blocks)
+        self._drop_down_to(self.capacity)
         self.claim()
 
     def claim(self) -> None:
@@ -214,20 +215,20 @@ class BlockBuffer(registry.PrefetchHolder):
         self._settle_at(0)
 
     def forget(self, identity: str) -> None:
-        with self.lock:
-            for key in [key for key in self._waiting if key[0] == identity]:
-                self._waiting_bytes -= len(self._waiting.pop(key))
+        for key in list(self._waiting):
+            if key[0] == identity:
+                self._waiting.pop(key, None)
         self._settle_at(self._waiting_bytes)
 
     def _settle_at(self, size: int) -> None:
         if self.is_ours:
-            with self.lock:
-                self._drop_down_to(size)
-                self._hold(self._waiting_bytes)
+            self._drop_down_to(size)
+            self._hold(self._waiting_bytes)
 
     def _drop_down_to(self, size: int) -> None:
-        while self._waiting and self._waiting_bytes > size:
-            self._waiting_bytes -= len(self._waiting.popitem(last=False)[1])
+        with contextlib.suppress(KeyError):  # none is left
+            while self._waiting_bytes > size:
+                self._waiting.popitem(last=False)
 
 
 _buffer = forking.PerProcess(BlockBuffer)

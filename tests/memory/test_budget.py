@@ -133,7 +133,7 @@ def test_a_worker_killed_while_holding_the_lock_is_explained_and_blocks_nobody(t
 
     def deadly(image):
         if flag.exists():
-            with ledger().file.locked():
+            with ledger().locked():
                 os.kill(os.getpid(), signal.SIGKILL)
         return T.ToTensor()(image)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -189,10 +189,11 @@ class BatchRun:
         untouched = [position for position in part if position not in progressed]
         croppable = set(self.croppable(untouched))
         others = [position for position in untouched if position not in croppable]
-        with contextlib.closing(self.each(others, loading)) as samples:
+        with self.reading(others, loading) as samples:
             for position in part:
                 if position in croppable and not self.lead_in_place(position, draws, by_batch):
-                    (sample,) = self.each([position], loading)
+                    with self.reading([position], loading) as alone:
+                        sample = next(alone)
                 elif position in progressed:
                     sample = progressed[position].sample
                 else:
@@ -208,10 +209,14 @@ class BatchRun:
                 if account is not None:
                     account.keep(size_of(sample.value))
 
-    def each(
+    @contextlib.contextmanager
+    def reading(
         self, positions: list[int], loading: Draws
-    ) -> Generator[Sample | Exception, None, None]:
-        """The head's result for each of these positions, or what went wrong."""
+    ) -> Iterator[Iterator[Sample | Exception]]:
+        """The head's result for each of these positions, or what went wrong.
+
+        The last new ones are stored only if the block ends without an exception.
+        """
         rows, stage = self.rows[positions], self.stage
         if stage.records.is_remote:
             stage.records.fetch(stage.missing(rows), now=True)
@@ -226,7 +231,8 @@ class BatchRun:
                 self.seed(loading, positions[offset], _FOR_LOADING if has_own_steps else 0)
 
         reading = Reading(stage, rows.tolist(), loading, before_loading, self.head_start.decoded)
-        return reading.samples(may_regroup=self.seeds is not None and self.seeds.may_load)
+        yield reading.samples(may_regroup=self.seeds is not None and self.seeds.may_load)
+        reading.finish()
 
     def with_finished(self, samples: Samples) -> Samples:
         """These samples and the `finished` ones, in the batch's order."""

@@ -3,7 +3,7 @@
 import functools
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,7 +70,7 @@ class Reading:
         self._unstored = _Unstored(self._cache)
         self._hits = self._misses = 0
 
-    def samples(self, may_regroup: bool) -> Generator[Sample | Exception, None, None]:
+    def samples(self, may_regroup: bool) -> Iterator[Sample | Exception]:
         """Each row's sample, or what went wrong. One at a time, because they can be large.
 
         Decoding an image empties the processor's caches, and the code after it runs at half speed.
@@ -82,17 +82,22 @@ class Reading:
             if self._has_disk:
                 self._cache.read_ahead(np.array(self._slots, np.int64))
         positions = iter(range(len(self._rows)))
-        try:
-            while group := self._next_group(positions, may_regroup and self._are_distinct):
-                self._run_heads(group)
-                self._store(group)
-                # Popped, so that this frame does not keep a sample that the caller has dropped.
-                while group:
-                    yield self._finished(group.pop(0))
-        finally:
-            self._unstored.flush()
-            self._stage.sample_loader.tally.count(self._hits, self._misses)
-            stopwatch.lap(stopwatch.CACHE)
+        while group := self._next_group(positions, may_regroup and self._are_distinct):
+            self._run_heads(group)
+            self._store(group)
+            # Popped, so that this frame does not keep a sample that the caller has dropped.
+            while group:
+                yield self._finished(group.pop(0))
+
+    def finish(self) -> None:
+        """Store the last of the new samples, and count the hits and misses.
+
+        Never call this in a generator's ``finally``. A traceback can keep that waiting until the
+        samples are out of date, and the collector may then run it under the cache's own lock.
+        """
+        self._unstored.flush()
+        self._stage.sample_loader.tally.count(self._hits, self._misses)
+        stopwatch.lap(stopwatch.CACHE)
 
     def _next_group(self, positions: Iterator[int], may_regroup: bool) -> list[_Underway]:
         if (first := next(positions, None)) is None:

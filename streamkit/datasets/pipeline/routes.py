@@ -116,7 +116,7 @@ def start_ahead(batch: BatchRun, by_batch: bool, most_bytes: int) -> HeadStart:
             if start.size <= most_bytes and batch.lead_in_place(position, draws, by_batch):
                 start.hold(size_of(start.progressed[position].sample.value))
         positions = [at for at in positions if at not in start.progressed]
-        with contextlib.closing(batch.each(positions, loading)) as samples:
+        with batch.reading(positions, loading) as samples:
             for position, sample in zip(positions, samples, strict=False):
                 if isinstance(sample, Sample):
                     with contextlib.suppress(Exception):
@@ -160,8 +160,9 @@ def lying_in_cache(batch: BatchRun) -> PixelBatch | None:
 def _planes_again(batch: BatchRun, positions: slice) -> np.ndarray:
     """Make again the images that were released from the cache while they were being read."""
     planes = []
-    with decoding(), batch.generators() as (loading, _):
-        for sample in batch.each(list(range(len(batch.rows))[positions]), loading):
+    lost = list(range(len(batch.rows))[positions])
+    with decoding(), batch.generators() as (loading, _), batch.reading(lost, loading) as samples:
+        for sample in samples:
             if isinstance(sample, Exception):
                 raise sample
             pixels = Pixels.of(sample.value)

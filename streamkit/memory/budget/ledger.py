@@ -1,13 +1,16 @@
 """The one budget: a table, shared with all workers, of who holds how many bytes."""
 
+import contextlib
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from streamkit import settings
 from streamkit.memory.budget import system
 from streamkit.memory.budget.shared import Handle, SharedFile
+from streamkit.util.concurrency.interrupts import shielded
 from streamkit.util.files import is_running
 
 DEFAULT_MEMORY = "40%"
@@ -23,8 +26,15 @@ _BUDGET, _CEILING, _DISK, _CLOCK, _CREATOR, _HEADER = range(6)
 _known: list["Ledger"] = []
 
 
+class _Locking(threading.local):
+    postponed: list[Callable[[], object]] | None = None  # None outside `Ledger.locked`
+
+
+_thread = _Locking()
+
+
 class Ledger:
-    """One row for each cache and loader. Hold `file.locked()` to check `room` and then spend it.
+    """One row for each cache and loader. Hold `locked()` to check `room` and then spend it.
 
     A holder writes only its own row, so a process that dies cannot leave the total wrong.
     """
@@ -59,6 +69,29 @@ class Ledger:
         """False in a worker, which has the ledger of the process that started it."""
         return bool(self._header[_CREATOR] == os.getpid())
 
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with shielded():
+            _thread.postponed = []
+            try:
+                with self.file.locked():
+                    yield
+            finally:
+                postponed, _thread.postponed = _thread.postponed, None
+                for action in postponed:
+                    self.run_locked(action)
+
+    def run_locked(self, action: Callable[[], object]) -> None:
+        """Run `action` under the lock: now, or once this thread has left it.
+
+        This is for what a finalizer may ask, since the collector can run one under the lock too.
+        """
+        if _thread.postponed is not None:
+            _thread.postponed.append(action)
+            return
+        with self.locked():
+            action()
+
     def set_ceiling(self, size: int | None) -> None:
         self._header[_CEILING] = 1 << 62 if size is None else max(size, 0)
 
@@ -78,7 +111,7 @@ class Ledger:
     def claim(self, kind: int, group: int = 0) -> int:
         """Take a free row, or else give `SPARE_ROW`."""
         self.reap()
-        with self.file.locked():
+        with self.locked():
             row = int(self.owner.argmin())
             if row == SPARE_ROW:
                 return row
@@ -91,7 +124,7 @@ class Ledger:
         """Take back the shares of processes that have died."""
         for pid in set(self.owner[self.owner > 0].tolist()) - {os.getpid()}:
             if not is_running(pid):
-                with self.file.locked():
+                with self.locked():
                     self._free(self.owner == pid)
 
     def free_own(self, row: int) -> None:

@@ -207,10 +207,12 @@ class Cache:
         self.disk.let_go()
 
     def shrink(self, size: int) -> None:
-        with self._ledger.file.locked():
-            self.ram.truncate(size)
-            self.is_full = False
-            self._account()
+        self._ledger.run_locked(functools.partial(self._truncate, size))
+
+    def _truncate(self, size: int) -> None:
+        self.ram.truncate(size)
+        self.is_full = False
+        self._account()
 
     def _put_in_ram(self, entries: Sequence[Entry]) -> Sequence[Entry]:
         sizes = [entry.size for entry in entries]
@@ -218,7 +220,7 @@ class Cache:
             self._take_from_idle_caches(sum(sizes))
         if self.room() < min(sizes):
             return entries
-        with self._ledger.file.locked():
+        with self._ledger.locked():
             try:
                 with contextlib.suppress(OSError):  # no RAM, or no disk behind the fallback file
                     return self.ram.put(entries, self.room())

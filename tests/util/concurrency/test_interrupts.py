@@ -143,8 +143,9 @@ def test_wherever_it_lands(name, host, tmp_path):
         assert not torch.overrides.has_torch_function((torch.ones(1),))
         return pressed
 
-    # Each start of workers searches all the objects that earlier tests have left.
-    assert in_a_child(press_at_many_points, 60 + 12 * POINTS) > POINTS / 2
+    # Each start of workers searches all the objects that earlier tests have left. The limit is
+    # under pytest's own, which would not show where the child is stuck.
+    assert in_a_child(press_at_many_points, 60 + 6 * POINTS) > POINTS / 2
 
 
 @pytest.mark.parametrize("name", ["opening", "sample", "threads", "processes", "downloading"])

@@ -27,6 +27,7 @@ from streamkit.memory.cache.cache import Cache, CacheSpec, open_cache
 from streamkit.memory.cache.store import Entry
 from streamkit.sources.folders import stamp_of
 from streamkit.transforms.sample import Sample
+from streamkit.util.concurrency.interrupts import exposed
 
 _WORDS = 2  # of a key
 
@@ -125,7 +126,7 @@ class CachedFunction(Generic[P, R]):
         if entry is not None:
             return _result_in(entry)
         start = time.perf_counter()
-        result, obstacle = watch.make(lambda: self._function(*args, **kwargs))
+        result, obstacle = watch.make(lambda: self._run(*args, **kwargs))
         self._digest = watch.digest  # without what the call has shown itself to change
         if obstacle or (slot := self._numbering.add(self._key(arguments))) is None:
             return cast(R, result)
@@ -133,6 +134,10 @@ class CachedFunction(Generic[P, R]):
         cache.samples = len(self._numbering)
         cache.put([entry], time.perf_counter() - start)
         return _result_in(entry)
+
+    def _run(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        with exposed():
+            return self._function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

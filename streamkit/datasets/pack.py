@@ -20,6 +20,7 @@ from streamkit.records.foreign import MapDataset, require_map_style
 from streamkit.sources import locate
 from streamkit.sources.fileset import FileSet
 from streamkit.util import files, progress
+from streamkit.util.concurrency.interrupts import exposed, shielded
 
 # The zip's comment. Readers need nothing from it today; it lets a later layout be told apart.
 _FORMAT = b"streamkit pack 1"
@@ -53,7 +54,7 @@ def pack(
         write = functools.partial(_write_samples, data=data)
     try:
         dest.parent.mkdir(parents=True, exist_ok=True)
-        with files.atomic_write(dest) as file:
+        with shielded(), files.atomic_write(dest) as file:
             with zipfile.ZipFile(file, "w") as archive:
                 archive.comment = _FORMAT
                 write(archive)
@@ -85,7 +86,7 @@ def _copy_files(archive: zipfile.ZipFile, source: FileSet, dest: Path) -> None:
     with progress.bar("Packing", int(source.sizes.sum())) as bar:
         for name, size in zip(source.names, source.sizes.tolist(), strict=True):
             if name != earlier.replace(os.sep, "/"):
-                with source.open(name) as file, _create(archive, name, size) as member:
+                with source.open(name) as file, _create(archive, name, size) as member, exposed():
                     shutil.copyfileobj(file, member, 1 << 20)
             bar.update(size)
 
@@ -95,7 +96,8 @@ def _write_samples(archive: zipfile.ZipFile, data: MapDataset) -> None:
     with progress.bar("Packing", len(data), "samples") as bar:
         for index in range(len(data)):
             try:
-                sample = data[index]
+                with exposed():
+                    sample = data[index]
             except Exception as error:
                 with_sample_name(error, f"sample {index}")
                 raise

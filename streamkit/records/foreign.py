@@ -13,6 +13,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 from streamkit.errors import LabelError
 from streamkit.records.labels.catalog import UNLABELLED, Catalog, encode
 from streamkit.records.records import Records
+from streamkit.util.concurrency.interrupts import exposed, shielded
 from streamkit.util.generators import generators_kept
 from streamkit.util.names import Names
 from streamkit.util.objects import class_in, is_from
@@ -198,7 +199,7 @@ def _samples_agree(dataset: MapDataset, labels: list[Any]) -> bool:
     """Whether one field of the samples holds these labels, or a number for each name."""
     picked = np.unique(np.linspace(0, len(labels) - 1, _CHECKED).astype(int)).tolist()
     try:
-        with generators_kept():
+        with shielded(), generators_kept(), exposed():
             fields = [_small_fields(dataset[index]) for index in picked]
     except Exception:  # a bad sample is reported when it is asked for
         return False

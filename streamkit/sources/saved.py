@@ -95,6 +95,7 @@ def turn(path: Path) -> Iterator[None]:
             yield
 
 
+@interrupts.shielded()  # zipfile would turn an interrupt into a ValueError
 def _save(path: Path, identity: str, arrays: Arrays) -> None:
     layouts = [(name, array.shape, array.dtype.str) for name, array in arrays.items()]
     with files.atomic_write(path) as file, zipfile.ZipFile(file, "w") as kept:

@@ -233,7 +233,7 @@ class Pipeline:
             sample = self.stage.made(int(self.rows[0]))
             self.stage.hand_over(sample)
             run(before, sample, Draws())
-            return not watch.make(lambda: step(sample, Draws())).obstacle
+            return not watch.make(lambda: run([step], sample, Draws())).obstacle
         return False
 
     def is_the_same_view_as(self, other: "Pipeline") -> bool:

@@ -12,6 +12,7 @@ from torch.utils import data
 
 from streamkit.loading.order.state import SamplerState
 from streamkit.util import generators
+from streamkit.util.concurrency.interrupts import exposed, shielded
 
 # These decide their whole order when a pass begins, so reading them at once changes nothing.
 _SETTLED: tuple[type, ...] = (
@@ -117,7 +118,7 @@ class GivenOrder:
         private = self._private_states(torch_seed)
         drawn_from = self._generators()
         self._at_start = {}
-        with _swapped_in(private):
+        with shielded(), _swapped_in(private), exposed():
             before = {name: generators.state_of(one) for name, one in drawn_from.items()}
             items = iter(self.sampler)
             whole = whole or (self._is_settled(items) and self.has_an_end)
@@ -184,7 +185,7 @@ def _read_on(
     item = first
     while item is not _END:
         yield item
-        with _swapped_in(private):
+        with shielded(), _swapped_in(private), exposed():
             item = next(items, _END)
 
 

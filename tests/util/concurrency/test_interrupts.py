@@ -1,6 +1,7 @@
 """An interrupt arrives wherever it lands, and leaves everything usable."""
 
 import gc
+import io
 import itertools
 import multiprocessing
 import os
@@ -9,10 +10,12 @@ import signal
 import sys
 import threading
 import time
+import zipfile
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torchvision import transforms as T
 
 import streamkit as sk
@@ -26,7 +29,26 @@ POINTS = int(os.environ.get("STREAMKIT_INTERRUPTS", 25))
 TURNED = T.Compose([T.RandomRotation(30), T.ToTensor()])
 
 
-def run_and_press(work, point):
+def anywhere(frame, event):
+    return event in ("call", "c_return")
+
+
+def where_blocks_end():
+    """The moment before a ``with`` cleans up, which no ``finally`` covers. Once for each line."""
+    seen = set()
+
+    def is_a_place(frame, event):
+        if event != "call" or frame.f_code.co_name not in ("__exit__", "close"):
+            return False
+        line = frame.f_back.f_code, frame.f_back.f_lasti
+        is_new = line not in seen
+        seen.add(line)
+        return is_new
+
+    return is_a_place
+
+
+def run_and_press(work, point, is_a_place=anywhere):
     """Press stop at the `point`th place where Python looks for a signal. Counts those places."""
     places, owner = itertools.count(), os.getpid()
 
@@ -34,7 +56,7 @@ def run_and_press(work, point):
         # Python 3.10 skips a generator's ``finally`` if this raises as it resumes. No signal can.
         if sys.version_info < (3, 11) and event == "call" and frame.f_lasti >= 0:
             return
-        if event in ("call", "c_return") and next(places) == point and os.getpid() == owner:
+        if is_a_place(frame, event) and next(places) == point and os.getpid() == owner:
             signal.raise_signal(signal.SIGINT)
 
     sys.setprofile(profile)
@@ -101,6 +123,44 @@ def streaming(path, url, folder):
     return loading(url, None, num_workers=2)
 
 
+class Own(torch.utils.data.Dataset):
+    def __init__(self, path):
+        self.transform, self.targets = TURNED, [0, 1, 0]
+        with zipfile.ZipFile(path) as archive:
+            self.files = [archive.read(name) for name in archive.namelist()[:3]]
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        image = Image.open(io.BytesIO(self.files[index]))
+        return self.transform(image) * 2, self.targets[index]
+
+
+def caching(path, url, folder):
+    own = Own(path)
+
+    def work():
+        data = sk.CachedDataset(own)
+        return [data[index][0].shape for index in (0, 1, 2, 0, 1, 2)], list(data.targets)
+
+    return work
+
+
+def sampling(path, url, folder):
+    own = Own(path)
+
+    def work():
+        sampler = torch.utils.data.WeightedRandomSampler([1, 1, 1], 3)
+        return everything(sk.Loader(sk.CachedDataset(own), 2, sampler=sampler, seed=0))
+
+    return work
+
+
+def packing(path, url, folder):
+    return lambda: sk.pack([np.arange(3), b"a"], folder / "packed.zip").read_bytes()
+
+
 WORK = {
     "opening": opening,
     "here": lambda path, *_: loading(path, TURNED, num_workers=0),
@@ -148,6 +208,31 @@ def test_wherever_it_lands(name, host, tmp_path):
     assert in_a_child(press_at_many_points, 60 + 6 * POINTS) > POINTS / 2
 
 
+@pytest.mark.parametrize("work_on", [opening, caching, sampling, packing])
+def test_where_a_block_ends(work_on, small_zip, tmp_path):
+    def press_at_each():
+        gc.freeze()
+        work = work_on(small_zip, None, tmp_path)
+        expected, pressed = work(), 0
+        for point in range(run_and_press(work, -1, where_blocks_end())):
+            try:
+                if run_and_press(work, point, where_blocks_end()) > point:
+                    time.sleep(5)
+                    pytest.fail(f"the interrupt at {point} was lost")
+            except KeyboardInterrupt as error:
+                sys.last_value, pressed = error, pressed + 1
+            assert sys.gettrace() is None
+            torch.manual_seed(point)
+            state = torch.get_rng_state()
+            sys.last_value = None  # what it had left undone would be done now
+            gc.collect()
+            assert torch.equal(torch.get_rng_state(), state)
+            assert work() == expected
+        return pressed
+
+    assert in_a_child(press_at_each) > 3
+
+
 @pytest.mark.parametrize("name", ["opening", "sample", "threads", "processes", "downloading"])
 def test_while_a_host_stalls(name, host, tmp_path):
     url = f"{host.url}/a.zip"
@@ -178,6 +263,54 @@ def test_while_a_host_stalls(name, host, tmp_path):
     threading.Thread(target=tell_the_child).start()
     in_a_child(press_meanwhile, 30)
     assert host.active
+
+
+class Calling:
+    """A dataset, a transform or a sampler that does nothing but call `action`."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.action()
+
+    def __call__(self, image):
+        return self.action()
+
+    def __iter__(self):
+        yield 0
+        yield self.action()
+
+
+def with_transform(transform, path):
+    own = Own(path)
+    own.transform = transform
+    return own
+
+
+USERS_CODE = {
+    "a dataset": lambda code, path: sk.CachedDataset(code)[0],
+    "its transform": lambda code, path: sk.CachedDataset(with_transform(code, path))[0],
+    "prepare": lambda code, path: sk.ImageDataset(path, prepare=code)[0],
+    "a cached function": lambda code, path: sk.cached(lambda: code(None))(),
+    "a sampler": lambda code, path: list(sk.Loader(range(2), sampler=code)),
+    "what is packed": lambda code, path: sk.pack(code, path.with_name("packed.zip")),
+}
+
+
+@pytest.mark.parametrize("name", USERS_CODE)
+def test_it_is_not_held_back_in_the_users_code(name, small_zip):
+    def press():
+        signal.raise_signal(signal.SIGINT)
+        small_zip.with_name("went on").touch()
+        return 1
+
+    with pytest.raises(KeyboardInterrupt):
+        USERS_CODE[name](Calling(press), small_zip)
+    assert not small_zip.with_name("went on").exists()
 
 
 def test_an_iterator_goes_on_with_the_batch_that_was_awaited():

@@ -33,6 +33,7 @@ from streamkit.datasets.pipeline.user_code.stand_in import Kind, StandIn, first_
 from streamkit.datasets.pipeline.values import are_equal, detached
 from streamkit.errors import StreamkitError
 from streamkit.transforms.randomness import Draws
+from streamkit.util.concurrency.interrupts import exposed, shielded
 from streamkit.util.generators import KINDS, States
 from streamkit.util.nesting import Path, mapped
 from streamkit.util.objects import is_library_file
@@ -151,7 +152,7 @@ class SampleRecorder:
         number = self._numbers.get(id(transform))
         if number is None:
             return as_written(transform, *given.args, **given.kwargs)
-        with self._unobserved():
+        with shielded(), self._unobserved():
             split, is_settled = self._transforms[number], first_stand_in(given) is None
             is_real = self._kinds is None or split.is_cached_whole
             if is_real or self._expects_draws:
@@ -167,7 +168,8 @@ class SampleRecorder:
             self._drop_deceptions()
             if self.obstacle:
                 self._seed_late()
-            result = as_written(transform, *given.args, **given.kwargs)
+            with exposed():
+                result = as_written(transform, *given.args, **given.kwargs)
             self._attributes[number] = split.attributes()  # which some change as they run
             if split.is_fixed:  # albumentations draws a number even so
                 self._generators.note()
@@ -176,7 +178,7 @@ class SampleRecorder:
     def operate(self, function: Callable[..., object] | str, arguments: Arguments) -> Any:
         if self._is_over:
             self.give_up("")
-        with self._unobserved():
+        with shielded(), self._unobserved():
             return self._note(Operation(function, arguments.changed(_as_stored)), arguments)
 
     def _inputs(self, number: int, given: Arguments, is_settled: bool) -> int:

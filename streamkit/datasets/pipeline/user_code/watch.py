@@ -24,6 +24,7 @@ from streamkit.datasets.pipeline.values import are_equal
 from streamkit.errors import StreamkitError
 from streamkit.transforms.adapters import ADAPTERS
 from streamkit.transforms.randomness import places_of_generators
+from streamkit.util.concurrency.interrupts import shielded
 from streamkit.util.generators import GLOBALS, States
 from streamkit.util.objects import is_the_users_class
 
@@ -109,10 +110,14 @@ class Watch:
         in_transforms = (getattr(owner, name) for owner, name in self._places)
         return States([*GLOBALS.values(), torch.cuda, *self._survey.generators, *in_transforms])
 
+    @shielded()
     def make(
         self, make: Callable[[], object], records: bool = False, unseeded: Unseeded | None = None
     ) -> Made:
-        """Run the user's code for one sample. With `records`, it may give a `Recording`."""
+        """Run the user's code for one sample. With `records`, it may give a `Recording`.
+
+        An interrupt is held back, except where `make` is `exposed`.
+        """
         if self._has_run or self.obstacle:
             return self._make(make, records, unseeded)
         before = self._take_survey()
@@ -182,23 +187,24 @@ class Watch:
         if self._has_run:  # copying all of it would take too long for each pass
             values = {part: values[part] for part, _ in self._on_first_use if part in values}
         snapshot = _Snapshot(values)
-        self._has_run, self._set_up = True, set()
 
         def has_set_something_up() -> bool:
             surveys.append(self._learn(surveys[-1]))
             return bool(self._set_up)
 
-        try:
-            yield has_set_something_up
-        finally:
-            has_set_something_up()
-            changed, self._set_up = self._set_up, set_up
-            generators.restore()
-            snapshot.restore(changed)
-            before.rebind(changed)
-            for owner, kept in attributes:
-                vars(owner).clear()
-                vars(owner).update(kept)
+        with shielded():
+            self._has_run, self._set_up = True, set()
+            try:
+                yield has_set_something_up
+            finally:
+                has_set_something_up()
+                changed, self._set_up = self._set_up, set_up
+                generators.restore()
+                snapshot.restore(changed)
+                before.rebind(changed)
+                for owner, kept in attributes:
+                    vars(owner).clear()
+                    vars(owner).update(kept)
         if doubtful := changed & snapshot.too_large:
             self.spoiled |= doubtful & before.differences(self._take_survey())
 

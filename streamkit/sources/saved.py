@@ -72,7 +72,7 @@ def arrays_or_build(address: str, identity: str, build: Callable[[], Arrays]) ->
     path = folder / f"{digest(address)}.index"
     if found := _load(path, identity):
         return found
-    with turn(path):
+    with turn(path), interrupts.exposed():
         if found := _load(path, identity):
             return found
         built = build()
@@ -83,7 +83,10 @@ def arrays_or_build(address: str, identity: str, build: Callable[[], Arrays]) ->
 
 @contextlib.contextmanager
 def turn(path: Path) -> Iterator[None]:
-    """Wait for others who are writing `path`, and clear up after any that were killed."""
+    """Wait for others who are writing `path`, and clear up after any that were killed.
+
+    The block is shielded from interrupts.
+    """
     lock, partials = path.with_suffix(".lock"), f"{path.name.partition('.')[0]}.*.tmp"
     with interrupts.shielded(), contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # without locks, the work is merely done twice
@@ -91,8 +94,7 @@ def turn(path: Path) -> Iterator[None]:
             stack.enter_context(files.locked(lock))
             for partial in path.parent.glob(partials) if was_begun else ():
                 partial.unlink()
-        with interrupts.exposed():
-            yield
+        yield
 
 
 @interrupts.shielded()  # zipfile would turn an interrupt into a ValueError
@@ -150,6 +152,7 @@ def once(storage: Storage, suffix: str, write: Callable[[BinaryIO], None]) -> Lo
     with (
         _unpacking(storage.location, settings.scratch("unpacked")) as folder,
         turn(folder / stem),
+        interrupts.exposed(),
     ):
         # The size is in the name, which shows up a copy that was cut short afterwards.
         for old in folder.glob(f"{stem}.*.{suffix}"):
@@ -200,7 +203,7 @@ class InflatedParts:
         size = self._weigh(part)
         making.expect(2 * size, self._location)  # as it is stored, and inflated
         # One lock for all files, so that only one part is in RAM at a time.
-        with turn(root / "parts"):
+        with turn(root / "parts"), interrupts.exposed():
             if path.exists():
                 return
             pressure.take_from_caches(size - max(0, ledger().room()))

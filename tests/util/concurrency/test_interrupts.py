@@ -222,12 +222,13 @@ def test_where_a_block_ends(work_on, small_zip, tmp_path):
             except KeyboardInterrupt as error:
                 sys.last_value, pressed = error, pressed + 1
             assert sys.gettrace() is None
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            assert work() == expected
             torch.manual_seed(point)
             state = torch.get_rng_state()
             sys.last_value = None  # what it had left undone would be done now
             gc.collect()
             assert torch.equal(torch.get_rng_state(), state)
-            assert work() == expected
         return pressed
 
     assert in_a_child(press_at_each) > 3

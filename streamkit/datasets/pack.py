@@ -20,7 +20,7 @@ from streamkit.records.foreign import MapDataset, require_map_style
 from streamkit.sources import locate
 from streamkit.sources.fileset import FileSet
 from streamkit.util import files, progress
-from streamkit.util.concurrency.interrupts import exposed, shielded
+from streamkit.util.concurrency.interrupts import deliver, exposed, shielded
 
 # The zip's comment. Readers need nothing from it today; it lets a later layout be told apart.
 _FORMAT = b"streamkit pack 1"
@@ -60,6 +60,7 @@ def pack(
                 write(archive)
             file.flush()
             os.fsync(file.fileno())
+            deliver()  # or an earlier pack would be replaced after all
     except OSError as error:
         if names_a_sample(error):  # the dataset's own
             raise
@@ -153,10 +154,10 @@ def _write_value(archive: zipfile.ZipFile, stem: str, value: object) -> None:
     if isinstance(value, Image.Image) and value.mode not in _PNG_MODES:
         value = np.asarray(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        with _create(archive, f"{stem}.npy", value.nbytes) as member:
+        with _create(archive, f"{stem}.npy", value.nbytes) as member, exposed():
             np.lib.format.write_array(member, value, allow_pickle=False)
     elif isinstance(value, Image.Image):
-        with _create(archive, f"{stem}.png", 4 * value.width * value.height) as member:
+        with _create(archive, f"{stem}.png", 4 * value.width * value.height) as member, exposed():
             value.save(member, "PNG", compress_level=1)
     else:
         raw, extension = (value, "bin") if isinstance(value, bytes) else (_json(value), "json")

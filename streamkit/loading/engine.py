@@ -33,7 +33,6 @@ from streamkit.util.concurrency.interrupts import shielded
 _QUICK = 4 << 20
 # The seconds for which processes that hold none of the user's state wait for another pass.
 _WAIT = 2.0
-_MOST_SECONDS_STOPPING = 2.0
 
 Make = Callable[[BatchRequest], MadeBatch]
 
@@ -157,6 +156,7 @@ class IndexedEngine(Engine):
         self._may_be_quick = True
         self._started = False
         self._busy = threading.Lock()
+        self._stopping_threads: list[int] = []
 
     @shielded()
     def take(self) -> ReadyBatch | None:
@@ -183,30 +183,30 @@ class IndexedEngine(Engine):
     @shielded()
     def stop(self) -> None:
         """End the threads and processes, unless someone is waiting on them right now."""
-        if self._allowance.is_ours and self._busy.acquire(blocking=False):
-            try:
+        self._stopping_threads.append(threading.get_ident())
+        is_ours_to_stop = self._allowance.is_ours and self._busy.acquire(blocking=False)
+        try:
+            if is_ours_to_stop:
                 self._stop()
-            finally:
+        finally:
+            if is_ours_to_stop:
                 self._busy.release()
+            self._stopping_threads.remove(threading.get_ident())
 
     close = stop
 
     @shielded()
     def spare_workers(self) -> None:
-        if not self._allowance.is_ours:
+        # The collector may end a pass in the very thread that is stopping it.
+        if not self._allowance.is_ours or threading.get_ident() in self._stopping_threads:
             return
         hold_no_state = self._options.num_workers is None or not (
             self._maker.has_state or self._options.worker_init
         )
-        # Not for ever: the collector may end a pass in the very thread that is stopping it.
-        if not self._busy.acquire(timeout=_MOST_SECONDS_STOPPING):
-            return
-        try:
+        with self._busy:
             if hold_no_state and self._requests.is_over and not self._options.persistent:
                 self._workers.keep(self._maker, _WAIT)
             super().spare_workers()
-        finally:
-            self._busy.release()
 
     def _request(self, number: int) -> BatchRequest | None:
         with stopping.stoppable():  # it may run the user's sampler

@@ -42,6 +42,7 @@ from streamkit.util.file_names import (
     split_in,
 )
 from streamkit.util.names import Names
+from streamkit.util.patching import without_warnings
 from streamkit.util.text import examples
 
 GivenLabels: TypeAlias = (
@@ -199,9 +200,8 @@ def _refuse_overlooked_tables(files: FileSet, keys: Names, encoding: str | None)
     for table in tables[:_MOST_TABLES]:
         trial = Labelling(table, target=False, drop=True, encoding=encoding)
         found = None
-        with contextlib.suppress(StreamkitError, ImportError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            found = joining.join(trial, files, keys, repeats=True)
+        with contextlib.suppress(StreamkitError, ImportError):
+            found = without_warnings(joining.join, trial, files, keys, repeats=True)
         if found and found.catalog.columns and 2 * len(set(found.picked)) >= len(keys):
             raise LabelError(
                 f"{files.location} has no class folders, and {table!r} lists its images with "

@@ -26,6 +26,7 @@ from streamkit.util.file_names import (
     words_of,
 )
 from streamkit.util.names import Names
+from streamkit.util.patching import without_warnings
 from streamkit.util.text import examples
 
 _IMAGE_FOLDERS = {"image", "images", "img", "imgs", "jpegimages"}
@@ -152,9 +153,8 @@ def _with_those_of_other_splits(source: FileSet, own: set[str]) -> list[str]:
     """The sorted classes of all splits that share some with this one. A lone folder is no class."""
     others = collections.defaultdict[str, set[str]](set)
     for path, kind in surroundings.other_splits(source).items() if own else ():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they are given when that split itself is opened
-            others[kind] |= _classes_beside(source, path, own)
+        # A split's warnings are given when it is opened itself.
+        others[kind] |= without_warnings(_classes_beside, source, path, own)
     classes = set(own)
     for _ in others:  # two small splits may meet only through a third
         classes.update(*(other for other in others.values() if other & classes))

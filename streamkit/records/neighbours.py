@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import os
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -31,6 +30,7 @@ from streamkit.sources.patterns import is_url
 from streamkit.sources.surroundings import is_cut_off_from_training, training_paths
 from streamkit.util.file_names import find_split, split_in
 from streamkit.util.names import Names
+from streamkit.util.patching import without_warnings
 from streamkit.util.text import examples
 
 # Makes the records of one split's files or rows.
@@ -59,9 +59,7 @@ class SplitOpener:
         is_by_name = are_folders or _is_numbered_by_name(records.catalog, labelling)
         if own and is_by_name and labelling.classes is None and not Repository.at(self.source):
             for opener in self._possible_splits(found, split):
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    self._require_agreement(records, opener, labelling)
+                without_warnings(self._require_agreement, records, opener, labelling)
         return records
 
     def _possible_splits(
@@ -101,9 +99,10 @@ class SplitOpener:
         if labelling.classes is not None or not _is_numbered_by_name(records.catalog, labelling):
             return records
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # they are given when that split itself is opened
-                classes = self._training_classes(found, split, labelling, records.catalog)
+            # A split's warnings are given when it is opened itself.
+            classes = without_warnings(
+                self._training_classes, found, split, labelling, records.catalog
+            )
         except Exception as error:  # the user's function may raise anything for another split
             raise LabelError(
                 f"The classes of {records.name}, {examples(own)}, must be numbered as in the "

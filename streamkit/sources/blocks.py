@@ -58,7 +58,8 @@ class BlockCache:
 
     @shielded()
     def close(self) -> None:
-        _buffer().forget(self._identity)
+        if buffer := _buffer.if_made():  # making one takes a lock, and a finalizer may call this
+            buffer.forget(self._identity)
         self._disk.close()
         self.remote.close()
 
@@ -226,9 +227,10 @@ class BlockBuffer(registry.PrefetchHolder):
             self._hold(self._waiting_bytes)
 
     def _drop_down_to(self, size: int) -> None:
+        excess = self._waiting_bytes - size
         with contextlib.suppress(KeyError):  # none is left
-            while self._waiting_bytes > size:
-                self._waiting.popitem(last=False)
+            while excess > 0:
+                excess -= len(self._waiting.popitem(last=False)[1])
 
 
 _buffer = forking.PerProcess(BlockBuffer)

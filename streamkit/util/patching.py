@@ -1,13 +1,18 @@
-"""Replacing attributes of classes and modules for a moment, from any number of threads."""
+"""Changing what the whole process shares for a moment: attributes, and the warning filters."""
 
 import contextlib
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from streamkit.util.concurrency.forking import PerProcess
+from streamkit.util.concurrency.interrupts import exposed, shielded
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _INHERITED = object()
 
@@ -44,6 +49,12 @@ def patched(patches: Sequence[Patch]) -> Iterator[None]:
         with _lock():
             for patch in applied:
                 _withdraw(patch)
+
+
+def without_warnings(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    with shielded(), warnings.catch_warnings(), exposed():
+        warnings.simplefilter("ignore")
+        return function(*args, **kwargs)
 
 
 def _apply(patch: Patch) -> None:

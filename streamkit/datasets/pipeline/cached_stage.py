@@ -23,6 +23,7 @@ from streamkit.memory.cache.cache import Cache, CacheSpec, open_cache
 from streamkit.transforms.plan import Plan, run
 from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import Sample, height_and_width
+from streamkit.util.concurrency.interrupts import exposed
 
 _AS_THEY_ARE = Draws()
 # In each pass, one sample in this many is made again and compared, but only a few, and briefly.
@@ -128,7 +129,7 @@ class CachedStage:
         count = min(_MOST_CHECKED, math.ceil(len(cached) / _ONE_IN))
         self._checks += 1
         picked = np.random.default_rng([os.getpid(), self._checks]).choice(cached, count).tolist()
-        with sample_loader.watch.on_trial() if picked else contextlib.nullcontext():
+        with sample_loader.watch.on_trial() if picked else contextlib.nullcontext(), exposed():
             deadline = time.monotonic() + _SECONDS_FOR_CHECKS
             for row in picked:
                 if (is_outdated := self._is_outdated(row)) or time.monotonic() > deadline:
@@ -206,8 +207,8 @@ class CachedStage:
             return self._from_recorded(sample, may_be_kept)
         if self.sample_loader.user_code and (self.cache or self.plan.steps):
             # A dataset may hand out its own arrays, which a transform must not overwrite.
-            exposed = bool(self.plan.steps) and not self.records.owns_values
-            sample.value = detached(sample.value, everything=exposed)
+            may_be_edited = bool(self.plan.steps) and not self.records.owns_values
+            sample.value = detached(sample.value, everything=may_be_edited)
         slot = shared_as if may_be_kept else None
         if slot is not None and self._partner_lacks(slot) and self._decodes_alike(sample):
             self._run_both_heads(slot, sample)

@@ -26,6 +26,7 @@ from streamkit.transforms.adapters import ADAPTERS
 from streamkit.transforms.plan import Plan, PlanOptions, run
 from streamkit.transforms.randomness import Draws, reseed_in_dataloader_worker
 from streamkit.transforms.step import Step, Transform
+from streamkit.util.concurrency.interrupts import exposed
 from streamkit.util.names import Names
 
 # The panel asks every second, so it looks at no more rows than this.
@@ -229,7 +230,7 @@ class Pipeline:
         watch = Watch({step.name: step.transform}, False, set())
         before = self.plan.middle[: self.plan.middle.index(step)]
         # A bad sample is reported when it is asked for.
-        with watch.on_trial(), contextlib.suppress(Exception):
+        with watch.on_trial(), exposed(), contextlib.suppress(Exception):
             sample = self.stage.made(int(self.rows[0]))
             self.stage.hand_over(sample)
             run(before, sample, Draws())

@@ -37,6 +37,9 @@ class PerProcess(Generic[T]):
         pid = os.getpid()
         return self._made.get(pid) or self._made.setdefault(pid, self._make())
 
+    def if_made(self) -> T | None:
+        return self._made.get(os.getpid())
+
     def forget(self) -> None:
         self._made.pop(os.getpid(), None)
 

@@ -3,6 +3,9 @@
 Python raises ``KeyboardInterrupt`` between any two instructions of the main thread, even between
 taking a lock and the ``try`` that would free it. So code that holds locks, threads or processes is
 `shielded`, and within it only what may take long, and unwinds safely, is `exposed`.
+
+It can also land just before a ``with`` block's clean-up, which is then left undone. So a block that
+must put something back is written ``with shielded(), putting_back(), exposed():``.
 """
 
 import _thread
@@ -20,8 +23,12 @@ Handler = Callable[[int, FrameType | None], object]
 
 # A second interrupt, this many seconds after one that is still waiting, lands wherever it falls.
 _INSISTING = 1.0
+# An error shuts an `exposed` block for this long, for it may have kept the block from ending.
+_UNWINDING = 0.01
 # An interrupt that a finalizer has swallowed is sent again after this long, when that has ended.
 _RESENDING = 0.02
+
+_ALWAYS, _NEVER = -math.inf, math.inf
 
 
 class _Shield:
@@ -29,11 +36,14 @@ class _Shield:
 
     def __init__(self, inner: Handler) -> None:
         self.inner = inner
-        self.is_open = False
+        self.opens_at = _NEVER
         self.has_ended = False
-        self.is_unwinding = False  # an `exposed` block, which an error has closed
         self.waiting: list[Callable[[], object]] = []
         self._since = math.inf
+
+    @property
+    def is_open(self) -> bool:
+        return time.monotonic() > self.opens_at
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         # First, since what follows one that raises is dropped.
@@ -49,14 +59,11 @@ class _Shield:
             self.flush()
 
     def flush(self) -> None:
-        self.is_unwinding, self.is_open = self.is_open, False
-        waiting, self.waiting = self.waiting, []
+        before, self.opens_at = self.opens_at, max(self.opens_at, time.monotonic() + _UNWINDING)
+        waiting, self.waiting, self._since = self.waiting, [], math.inf
         for action in waiting:
             action()
-        self.reopen()
-
-    def reopen(self) -> None:
-        self.is_open, self.is_unwinding = self.is_open or self.is_unwinding, False
+        self.opens_at = before
 
 
 _shield: _Shield | None = None
@@ -69,12 +76,12 @@ def shielded() -> Iterator[None]:
     if sys.is_finalizing() or not in_main_thread():
         yield
     elif (outer := _shield) is not None:
-        was_open, outer.is_open = outer.is_open, False
+        before, outer.opens_at = outer.opens_at, _NEVER
         try:
             yield
         finally:
-            outer.is_open = was_open
-            if was_open:
+            outer.opens_at = before
+            if outer.waiting and outer.is_open:
                 outer.flush()
     elif callable(inner := signal.getsignal(signal.SIGINT)):
         _resend_swallowed_interrupts()
@@ -99,13 +106,13 @@ class exposed:
     def __enter__(self) -> None:
         self._shield = shield = _shield if _shield is not None and in_main_thread() else None
         if shield is not None:
-            self._was_open = shield.is_open
+            self._before = shield.opens_at
             deliver()
-            shield.is_open = True
+            shield.opens_at = _ALWAYS
 
     def __exit__(self, *exception: object) -> None:
         if self._shield is not None:
-            self._shield.is_open, self._shield.is_unwinding = self._was_open, False
+            self._shield.opens_at = self._before
 
 
 def deliver() -> None:
@@ -137,8 +144,6 @@ def _resend_swallowed_interrupts() -> None:
 
     def hook(unraisable: "sys.UnraisableHookArgs") -> None:
         if unraisable.exc_type is KeyboardInterrupt and in_main_thread():
-            if _shield is not None:
-                _shield.reopen()
             with contextlib.suppress(RuntimeError):  # no thread starts while Python exits
                 threading.Timer(_RESENDING, _interrupt_main_thread).start()
                 return

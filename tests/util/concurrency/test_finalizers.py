@@ -39,9 +39,8 @@ def begun(iterable):
 
 
 class Closing:
-    def __init__(self, path):
-        self.data = sk.ImageDataset(path)
-        self.data[0]
+    def __init__(self, data):
+        self.data = data
 
     def __del__(self):
         self.data.close()
@@ -52,7 +51,7 @@ UNFINISHED = {
     "a failed batch": lambda path: stopped_in_a_batch(path, fail),
     "a pass": lambda path: begun(sk.Loader(sk.ImageDataset(path, TURNED), 2, num_workers=2)),
     "folds": lambda path: begun(sk.folds(sk.ImageDataset(path), 2, keep_cache=False)),
-    "a user's finalizer": Closing,
+    "a user's finalizer": lambda path: Closing(sk.ImageDataset(path)),
 }
 
 
@@ -108,18 +107,31 @@ def test_while_workers_are_stopped(name, small_zip):
     assert finishes(work)
 
 
-@pytest.mark.parametrize("name", UNFINISHED)
+@pytest.mark.parametrize("name", ["folds", "a user's finalizer"])
 def test_while_remote_blocks_are_asked_for(name, small_zip):
     def work():
         sk.configure(disk=0)
         data = sk.ImageDataset(f"{host.url}/{small_zip.name}", T.PILToTensor())
         data.close()
-        leave_to_the_collector(UNFINISHED[name](small_zip))
+        leave_to_the_collector(UNFINISHED[name](f"{host.url}/{small_zip.name}"))
         calls = collect_within(blocks.BlockCache, "_has")
         (images, _), *_ = sk.Loader(data, 30, num_workers=2)
         return len(images) == 30 and any(calls)
 
     with hosting(small_zip.parent) as host:
+        assert finishes(work)
+
+
+def test_closing_what_only_the_parent_has_read_from_afar(small_zip):
+    def work():
+        other = sk.ImageDataset(small_zip)
+        leave_to_the_collector(Closing(remote))
+        calls = collect_within(Store, "put")
+        other[0]
+        return any(calls)
+
+    with hosting(small_zip.parent) as host:
+        remote = sk.ImageDataset(f"{host.url}/{small_zip.name}")
         assert finishes(work)
 
 

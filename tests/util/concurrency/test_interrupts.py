@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 import zipfile
 
 import numpy as np
@@ -17,10 +18,11 @@ import pytest
 import torch
 from PIL import Image
 from torchvision import transforms as T
+from torchvision.transforms import v2
 
 import streamkit as sk
 from streamkit.util.concurrency import interrupts
-from tests.data import class_images, write_zip
+from tests.data import class_images, write_folder, write_zip
 from tests.forks import in_a_child, until_nothing_is_left
 from tests.hosting import hosting
 from tests.waiting import until
@@ -157,6 +159,12 @@ def sampling(path, url, folder):
     return work
 
 
+def comparing_splits(path, url, folder):
+    for split in ("train", "val"):
+        write_folder(folder / "data" / split, class_images(6))
+    return lambda: sk.ImageDataset(folder / "data" / "val").classes
+
+
 def packing(path, url, folder):
     return lambda: sk.pack([np.arange(3), b"a"], folder / "packed.zip").read_bytes()
 
@@ -208,12 +216,12 @@ def test_wherever_it_lands(name, host, tmp_path):
     assert in_a_child(press_at_many_points, 60 + 6 * POINTS) > POINTS / 2
 
 
-@pytest.mark.parametrize("work_on", [opening, caching, sampling, packing])
+@pytest.mark.parametrize("work_on", [opening, comparing_splits, caching, sampling, packing])
 def test_where_a_block_ends(work_on, small_zip, tmp_path):
     def press_at_each():
         gc.freeze()
         work = work_on(small_zip, None, tmp_path)
-        expected, pressed = work(), 0
+        expected, pressed, filters = work(), 0, list(warnings.filters)
         for point in range(run_and_press(work, -1, where_blocks_end())):
             try:
                 if run_and_press(work, point, where_blocks_end()) > point:
@@ -222,6 +230,7 @@ def test_where_a_block_ends(work_on, small_zip, tmp_path):
             except KeyboardInterrupt as error:
                 sys.last_value, pressed = error, pressed + 1
             assert sys.gettrace() is None
+            assert warnings.filters == filters
             assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
             assert work() == expected
             torch.manual_seed(point)
@@ -312,6 +321,49 @@ def test_it_is_not_held_back_in_the_users_code(name, small_zip):
     with pytest.raises(KeyboardInterrupt):
         USERS_CODE[name](Calling(press), small_zip)
     assert not small_zip.with_name("went on").exists()
+
+
+def test_nor_in_a_step_that_is_tried_on_an_image_and_its_mask():
+    class Step(torch.nn.Module):
+        def forward(self, image, mask):
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                time.sleep(0.05)
+                return image, mask
+            held_back.append(image)
+            return image, mask
+
+    class Pairs(Calling):
+        def __getitem__(self, index):
+            return self.action(torch.zeros(3, 4, 4), torch.zeros(4, 4))
+
+    held_back = []
+    sk.CachedDataset(Pairs(v2.Compose([v2.RandomHorizontalFlip(), Step()])))[0]
+    assert not held_back
+
+
+def test_code_that_catches_one_interrupt_gets_the_next():
+    @sk.cached
+    def count_presses():
+        caught = 0
+        for _ in range(3):
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                caught += 1
+                time.sleep(0.05)
+        return caught
+
+    assert in_a_child(count_presses) == 3
+
+
+def test_an_interrupted_pack_leaves_the_earlier_one(tmp_path, monkeypatch):
+    earlier = sk.pack([b"a"], tmp_path / "packed.zip").read_bytes()
+    monkeypatch.setattr(os, "fsync", lambda fd: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        sk.pack([b"b"], tmp_path / "packed.zip")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
 
 
 def test_an_iterator_goes_on_with_the_batch_that_was_awaited():

@@ -236,7 +236,8 @@ class SampleRecorder:
             raise CannotRecord
         trial = copy.deepcopy(self._recording).with_first_steps_done(self._transforms)
         try:
-            result = trial.results(self._transforms, Draws())[-1]
+            with exposed():
+                result = trial.results(self._transforms, Draws())[-1]
         except Exception:
             self.give_up(_HANDS_IT_ON)
         finally:

@@ -32,6 +32,7 @@ from streamkit.transforms.randomness import Draws
 from streamkit.transforms.sample import Frame, Sample, is_picture
 from streamkit.transforms.step import Library, TailStep
 from streamkit.transforms.tail import Tail
+from streamkit.util.concurrency.interrupts import exposed
 from streamkit.util.generators import States
 from streamkit.util.nesting import Path, leaves, replaced
 
@@ -79,7 +80,7 @@ def try_out(watch: Watch, load: Callable[[int], object], length: int, records: b
     """
     if watch.obstacle:
         return Findings(obstacle=watch.obstacle)
-    with watch.on_trial() as has_set_something_up:
+    with watch.on_trial() as has_set_something_up, exposed():
         cases, keeps_samples = _as_written(watch, load, length, has_set_something_up)
     if watch.spoiled:
         _require_harmless_edits(watch, cases)
@@ -93,7 +94,7 @@ def try_out(watch: Watch, load: Callable[[int], object], length: int, records: b
     try:
         for is_recorded, splits in ways:
             watch.transforms = [one.without_shortcuts(splits) for one in transforms]
-            with watch.on_trial():
+            with watch.on_trial(), exposed():
                 findings = _try_recording(watch, cases, is_recorded)
             if findings is not None:
                 transforms = transforms if splits else watch.transforms
@@ -126,7 +127,7 @@ def _as_written(
 
 def _require_harmless_edits(watch: Watch, cases: Sequence[_Case]) -> None:
     """Raise unless the code's edits to its data, such as filling in blanks, do no more again."""
-    with watch.on_trial():
+    with watch.on_trial(), exposed():
         for case in cases:
             case.generators.restore()
             if not are_equal(case.make(), case.expected, _TOLERANCE):

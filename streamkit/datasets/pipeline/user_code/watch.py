@@ -179,6 +179,7 @@ class Watch:
 
         A file that it opens on first use must not be open when workers are forked. What is yielded
         says whether the code has set something up. If that changes again, nothing may be kept.
+        The block is shielded from interrupts.
         """
         generators, set_up = self.generators(), self._set_up
         attributes = [(one, dict(vars(one))) for one in self._survey.owners]

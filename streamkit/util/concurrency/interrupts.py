@@ -59,10 +59,14 @@ class _Shield:
             self.flush()
 
     def flush(self) -> None:
-        before, self.opens_at = self.opens_at, max(self.opens_at, time.monotonic() + _UNWINDING)
+        before, self.opens_at = self.opens_at, _NEVER
         waiting, self.waiting, self._since = self.waiting, [], math.inf
-        for action in waiting:
-            action()
+        try:
+            for action in waiting:
+                action()
+        except BaseException:
+            self.opens_at = max(before, time.monotonic() + _UNWINDING)
+            raise
         self.opens_at = before
 
 
@@ -86,15 +90,16 @@ def shielded() -> Iterator[None]:
     elif callable(inner := signal.getsignal(signal.SIGINT)):
         _resend_swallowed_interrupts()
         shield = _Shield(inner)
-        signal.signal(signal.SIGINT, shield)
-        _shield = shield
         try:
+            _shield = shield  # around the handler's whole time, or the guard could cut in
+            signal.signal(signal.SIGINT, shield)
             yield
         finally:
-            _shield = None
-            if (replaced := signal.signal(signal.SIGINT, inner)) is not shield:
-                signal.signal(signal.SIGINT, replaced)  # the user's code has set its own
-            shield.has_ended = True
+            try:
+                if (replaced := signal.signal(signal.SIGINT, inner)) is not shield:
+                    signal.signal(signal.SIGINT, replaced)  # the user's code has set its own
+            finally:
+                _shield, shield.has_ended = None, True
             shield.flush()
     else:
         yield

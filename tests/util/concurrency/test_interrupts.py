@@ -392,6 +392,29 @@ def test_a_second_interrupt_gets_through_a_shield(monkeypatch):
     assert reached == [1]
 
 
+@pytest.mark.parametrize("by", ["an interrupt", "the guard"])
+def test_a_shield_is_taken_down_wherever_it_is_hit(by):
+    def fail():
+        raise KeyboardInterrupt
+
+    def work():
+        with interrupts.shielded():
+            pass
+
+    def press_everywhere():
+        if by == "the guard":
+            signal.raise_signal = lambda number: interrupts.when_exposed(fail)
+        work()
+        for point in range(run_and_press(work, -1) - 1):
+            with pytest.raises(KeyboardInterrupt) as kept:
+                run_and_press(work, point)
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, kept
+            with pytest.raises(KeyboardInterrupt):
+                interrupts.when_exposed(fail)
+
+    in_a_child(press_everywhere)
+
+
 def test_a_handler_that_is_set_behind_a_shield_can_pass_interrupts_on():
     try:
         with interrupts.shielded():

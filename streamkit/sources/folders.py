@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import hashlib
-import io
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -58,7 +57,7 @@ class FolderReader(MemberReader):
             raise failed(self.describe(row), error) from error
 
     def open(self, row: int) -> BinaryIO:
-        return io.BufferedReader(_ClosingFile(self._file(row)))
+        return files.buffered(_ClosingFile(self._file(row)))
 
     def member(self, row: int) -> Storage:
         return stored(self._file(row))

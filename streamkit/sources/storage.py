@@ -251,7 +251,7 @@ class StorageFile(io.RawIOBase):
 
 def as_file(storage: Storage) -> BinaryIO:
     """A file for a library that seeks a lot, so it reads little more than is asked for."""
-    return io.BufferedReader(StorageFile(storage), 512)
+    return files.buffered(StorageFile(storage), 512)
 
 
 def read_exactly(storage: Storage, offset: int, count: int) -> bytes:

@@ -1,7 +1,6 @@
 """Listing and reading a tar: plain, compressed, or holding one tar for each class."""
 
 import importlib
-import io
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
@@ -33,6 +32,7 @@ from streamkit.sources.tar_headers import (
     shown,
 )
 from streamkit.util import progress
+from streamkit.util.files import buffered
 from streamkit.util.names import encode
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class TarReader(ArchiveReader):
         return data
 
     def open(self, row: int) -> BinaryIO:
-        return io.BufferedReader(StorageFile(self.member(row)))
+        return buffered(StorageFile(self.member(row)))
 
     def member(self, row: int) -> Storage:
         offset, size = self._extent(row)
@@ -237,7 +237,7 @@ def _pieces(storage: Storage, module: str) -> Iterator[tuple[bytes, int]]:
             f"{storage.location} needs the {module} module, which this Python was built without. "
             "Extract it with `tar -xf` and open the folder."
         ) from None
-    packed = io.BufferedReader(StorageFile(storage), saved.PIECE)
+    packed = buffered(StorageFile(storage), saved.PIECE)
     try:
         with codec.open(packed) as stream:
             while piece := stream.read(saved.PIECE):

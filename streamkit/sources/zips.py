@@ -12,6 +12,7 @@ from streamkit.errors import SourceError
 from streamkit.sources import saved
 from streamkit.sources.fileset import ArchiveReader
 from streamkit.sources.storage import Slice, Storage, StorageFile, damaged_archive, damaged_member
+from streamkit.util.files import buffered
 
 MARK = b"PK\x03\x04"
 METHODS = STORED, DEFLATED, DEFLATE64, BZIP2, LZMA, XZ = 0, 8, 9, 12, 14, 95
@@ -43,9 +44,7 @@ class ZipReader(ArchiveReader):
         if not (start := self._start(row)):
             return io.BytesIO(self.read(row))
         size, crc = columns["size"].item(row), columns["crc"].item(row)
-        return io.BufferedReader(
-            StorageFile(Slice(self.storage, start, size, self.describe(row)), crc)
-        )
+        return buffered(StorageFile(Slice(self.storage, start, size, self.describe(row)), crc))
 
     def opens_whole(self, row: int) -> bool:
         size, packed, method = (

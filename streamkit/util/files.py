@@ -1,6 +1,7 @@
 """File operations that differ between systems, each with its fallback."""
 
 import contextlib
+import io
 import math
 import os
 import re
@@ -8,7 +9,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple
 
 import psutil
 
@@ -83,6 +84,13 @@ def read_at(fd: int, offset: int, count: int) -> bytearray:
     data = bytearray(count)
     del data[read_into(fd, memoryview(data), offset) :]
     return data
+
+
+@interrupts.shielded()  # the reader asks `raw` for its position, and drops whatever that raises
+def buffered(
+    raw: io.RawIOBase | IO[bytes], size: int = io.DEFAULT_BUFFER_SIZE
+) -> io.BufferedReader:
+    return io.BufferedReader(raw, size)  # type: ignore[arg-type]
 
 
 def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:

@@ -18,6 +18,7 @@ from streamkit.records.labels.delimited import read_delimited
 from streamkit.records.labels.table import SAVE, Table, as_text, from_frame, from_values
 from streamkit.sources import locate, surroundings
 from streamkit.sources.fileset import FileSet
+from streamkit.util.files import buffered
 from streamkit.util.names import Names
 from streamkit.util.optional import require_package
 from streamkit.util.text import decode_text, examples, is_arrow_text
@@ -230,4 +231,4 @@ def _member(data: bytes, where: str) -> io.BufferedIOBase:
         raise LabelError(f"{where} is a spreadsheet. Save it as CSV, or pass a DataFrame.")
     if len(names) != 1:
         raise LabelError(f"{where} holds {len(names)} files. Name one, as in {where}/train.csv.")
-    return io.BufferedReader(archive.open(names[0]))  # type: ignore[type-var]
+    return buffered(archive.open(names[0]))

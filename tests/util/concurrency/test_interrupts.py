@@ -1,5 +1,6 @@
 """An interrupt arrives wherever it lands, and leaves everything usable."""
 
+import functools
 import gc
 import io
 import itertools
@@ -21,6 +22,7 @@ from torchvision import transforms as T
 from torchvision.transforms import v2
 
 import streamkit as sk
+from streamkit.sources import storage
 from streamkit.util.concurrency import interrupts
 from tests.data import class_images, write_folder, write_zip
 from tests.forks import in_a_child, until_nothing_is_left
@@ -356,6 +358,18 @@ def test_code_that_catches_one_interrupt_gets_the_next():
         return caught
 
     assert in_a_child(count_presses) == 3
+
+
+def test_none_is_lost_while_a_file_is_opened_for_a_library(small_zip):
+    def press_everywhere():
+        work()
+        for point in range(run_and_press(work, -1) - 1):
+            with pytest.raises(KeyboardInterrupt):
+                run_and_press(work, point)
+                time.sleep(5)
+
+    work = functools.partial(storage.as_file, storage.LocalFile(str(small_zip), "small.zip"))
+    in_a_child(press_everywhere)
 
 
 def test_an_interrupted_pack_leaves_the_earlier_one(tmp_path, monkeypatch):

@@ -363,7 +363,7 @@ def test_code_that_catches_one_interrupt_gets_the_next():
 def test_none_is_lost_while_a_file_is_opened_for_a_library(small_zip):
     def press_everywhere():
         work()
-        for point in range(run_and_press(work, -1) - 1):
+        for point in range(run_and_press(work, -1)):
             with pytest.raises(KeyboardInterrupt):
                 run_and_press(work, point)
                 time.sleep(5)
@@ -419,7 +419,7 @@ def test_a_shield_is_taken_down_wherever_it_is_hit(by):
         if by == "the guard":
             signal.raise_signal = lambda number: interrupts.when_exposed(fail)
         work()
-        for point in range(run_and_press(work, -1) - 1):
+        for point in range(run_and_press(work, -1)):
             with pytest.raises(KeyboardInterrupt) as kept:
                 run_and_press(work, point)
             assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, kept
